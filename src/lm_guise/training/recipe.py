@@ -96,6 +96,9 @@ def parse(
     """`types` are the trainer's run arguments and its TRL config."""
     parser = TrlParser((types[0], ModelConfig, types[1]), allow_abbrev=False)
     stock = vars(parser.parse_args([]))
+    for action in parser._actions:
+        if action.dest == "bf16":  # alone among TRL's switches, it would demand a value
+            action.nargs, action.const = "?", True
     parser.add_argument("--config", help="A recipe: a YAML file, or a bundled one's name.")
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     early.add_argument("--config")
