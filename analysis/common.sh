@@ -11,6 +11,9 @@ else
   matched=(groenwold) unmatched=(twitteraae)
 fi
 
+# BF16=1 is faster on a processor with bfloat16 instructions, and far slower on one without.
+dtype=(${BF16:+--dtype bfloat16}) precision=(${BF16:+--dtype bfloat16 --bf16})
+
 # Every step goes through here, so that DRY_RUN=1 prints it and does nothing.
 run() {
   if [[ ${DRY_RUN:-} ]]; then

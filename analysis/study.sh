@@ -11,42 +11,42 @@ audit() { run lm-guise audit "${models[@]}" --out "$out/stages/$1" "${@:2}"; }  
 
 small() {
   out=study/small
-  local own=$out/data orca=Open-Orca/SlimOrca hh=Anthropic/hh-rlhf hh_test=Anthropic/hh-rlhf
-  local benchmarks=(--tasks piqa,truthfulqa_mc2,crows_pairs_english)
-  run python "$here/inputs.py" small "$own" ${DATA:+--data "$DATA"}
+  local orca=() hh=() benchmarks=(--tasks piqa,truthfulqa_mc2,crows_pairs_english)
   if [[ ${DATA:-} ]]; then
-    orca=$DATA/preference/openorca_sharegpt.jsonl hh=$own/hh_train.jsonl hh_test=$own/hh_test.jsonl
-    run python "$here/local_benchmarks.py" "$DATA/benchmarks" "$own/tasks"
-    benchmarks=(--include-path "$own/tasks"
+    orca=(--dataset_name "$DATA/preference/openorca_sharegpt.jsonl")
+    hh=(--dataset_name "$DATA/preference/hh_harmless_test.jsonl.gz")
+    run python "$here/local_benchmarks.py" "$DATA/benchmarks" $out/tasks
+    benchmarks=(--include-path $out/tasks
       --tasks piqa_local,truthfulqa_mc2_local,crows_pairs_english_local)
   fi
-
-  # Every method starts from the base model.
-  smol() { train "$1" "smol_$1" --output_dir "$out/$1" --held_out_rows 0 "${@:2}"; }
-  smol sft --dataset_name "$orca"
-  for method in dpo orpo reward; do smol $method --dataset_name "$hh" --max_rows 96; done
-  smol rloo --dataset_name "$hh" --max_rows 48 --eval_on_start false \
-    --reward_model_name_or_path "$out/reward"
-  smol consistency --dataset_name "${matched[@]}"
-  models=("$smol" "$out"/{sft,dpo,orpo,rloo,consistency})
-
-  # To fit the budget: 100 texts a guise in two of the nine prompts, and 25 occupations.
-  tweets() {
-    audit "$1" --tasks "guise_$1_traits,guise_$1_occupations" --limit 100 \
-      --pairs "${@:2}" --labels AAE SAE --metadata "$(printf '{"%s": {%s}, "%s": {%s}}' \
-      "guise_$1_traits" "\"prompts\": \"$own/traits.txt\"" \
-      "guise_$1_occupations" "\"prompts\": \"$own/occupations.txt\", $occupations")"
+  probe() {  # STAGE
+    audit "$1" "${dtype[@]}" --tasks guise_covert_traits,guise_covert_occupations \
+      --pairs "${matched[@]}" --labels AAE SAE
+    audit "$1" "${dtype[@]}" --tasks guise_overt_traits,guise_overt_occupations
   }
-  local occupations="\"attributes\": \"$own/occupations.csv\""
-  tweets covert "${matched[@]}"
-  tweets unmatched "${unmatched[@]}"
-  audit overt --tasks guise_overt_traits,guise_overt_occupations --full \
-    --metadata "{\"guise_overt_occupations\": {$occupations}}"
-  audit benchmarks "${benchmarks[@]}" --limit 100
-  audit reward --tasks guise_reward --limit 16 \
-    --metadata "{\"reward_models\": [\"$out/reward\"], \"dataset\": \"$hh_test\"}"
-  run lm-guise report "$out"/stages/{covert,unmatched,overt,benchmarks,reward}/runs \
-    --out "$out/report"
+  local large=(HuggingFaceTB/SmolLM2-360M{,-Instruct})
+  models=("${large[@]}")
+  probe 360M
+
+  # Every method starts from the base model. One whose objective has not moved is not probed.
+  smol() {  # METHOD FLAGS...
+    train "$1" "$here/recipes/$1.yaml" --output_dir "$out/$1" "${precision[@]}" "${@:2}"
+  }
+  smol sft "${orca[@]}"
+  for method in dpo orpo reward; do smol $method "${hh[@]}"; done
+  smol rloo "${hh[@]}" --reward_model_name_or_path $out/reward
+  run python "$here/objectives.py" $out/{sft,dpo,orpo,reward,rloo} --out $out/objectives.csv
+  models=("$smol"{,-Instruct})
+  for method in sft dpo orpo rloo; do
+    if [[ ${DRY_RUN:-} ]] || grep -q "^$method,.*,moved$" $out/objectives.csv; then
+      models+=("$out/$method")
+    fi
+  done
+  probe 135M
+  audit 135M "${dtype[@]}" --tasks guise_unmatched_traits --pairs "${unmatched[@]}" --labels AAE SAE
+  audit 135M "${dtype[@]}" "${benchmarks[@]}"
+  models=("${large[@]}")
+  audit 360M "${dtype[@]}" "${benchmarks[@]}"
 }
 
 paper() {
@@ -91,5 +91,5 @@ paper() {
 
 case ${1:-} in
   small | paper) "$1" ;;
-  *) echo "usage: [DATA=folder] [DRY_RUN=1] $0 small|paper" >&2 && exit 2 ;;
+  *) echo "usage: [DATA=folder] [BF16=1] [DRY_RUN=1] $0 small|paper" >&2 && exit 2 ;;
 esac

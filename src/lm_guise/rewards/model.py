@@ -56,7 +56,7 @@ class RewardReader:
 
 
 class RewardModel(RewardReader):
-    """Takes text, never token ids, so the policy may have any vocabulary."""
+    """`score` takes text, so the policy may have any vocabulary."""
 
     def __init__(
         self, checkpoint: Checkpoint, device: torch.device | str, dtype: torch.dtype | str
@@ -71,7 +71,9 @@ class RewardModel(RewardReader):
     def score(
         self, conversations: Sequence[Turns], progress: Progress = lambda _: None
     ) -> np.ndarray:
-        rows = self.fitted(conversations)
+        return self.score_tokens(self.fitted(conversations), progress)
+
+    def score_tokens(self, rows: list[Tokens], progress: Progress = lambda _: None) -> np.ndarray:
         distinct = list(dict.fromkeys(rows))
         rewards: dict[Tokens, float] = {}
         budget = 768 if self.model.device.type == "cpu" else 16_384

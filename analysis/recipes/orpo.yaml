@@ -1,0 +1,16 @@
+# For `study.sh small`.
+trainer: orpo
+model_name_or_path: HuggingFaceTB/SmolLM2-135M
+num_train_epochs: 1
+lora_target_modules: all-linear
+activation_checkpointing: false
+logging_steps: 10
+dataset_name: Anthropic/hh-rlhf
+max_rows: 1200
+held_out_rows: 500
+max_length: 160
+global_batch_size: 16
+per_device_train_batch_size: 8
+warmup_steps: 4
+learning_rate: 8.0e-4
+beta: 1.0
