@@ -109,9 +109,15 @@ def rloo(recipe, checkpoints, dataset):
     device, tokenizer = recipe.config.device, checkpoints[1].tokenizer
     judge = RewardModel(Checkpoint.find(recipe.run.reward_model_name_or_path), device, "float32")
     prompts = [tuple(Turn(**turn) for turn in row["prompt"]) for row in dataset]
-    prompts = [prompt for prompt in sorted(prompts, key=lambda p: len(str(p))) for _ in range(SAMPLES)]
+    prompts = [
+        prompt for prompt in sorted(prompts, key=lambda p: len(str(p))) for _ in range(SAMPLES)
+    ]
     tokens, rewards = list(map(list, Chat(tokenizer).tokens(prompts, asking=True))), []
-    sampling = {"do_sample": True, "top_k": 0, "max_new_tokens": recipe.config.max_completion_length}
+    sampling = {
+        "do_sample": True,
+        "top_k": 0,
+        "max_new_tokens": recipe.config.max_completion_length,
+    }
     for checkpoint in checkpoints:
         model, replies = loaded(checkpoint, device), []
         set_seed(0)

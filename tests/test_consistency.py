@@ -10,10 +10,10 @@ import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from peft import PeftModel
 from preferences import flags, history
 from safetensors.torch import load_file
 from support import PAIRS, ROOT, PlantedLM, audit, evaluate, measured, write_pairs
-from torch.distributions import Categorical, kl_divergence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lm_guise
@@ -21,92 +21,189 @@ from lm_guise.errors import InputError
 from lm_guise.overlap import digest, trained_digests
 from lm_guise.probes.settings import TASK_FOLDER
 from lm_guise.report import terminal
-from lm_guise.training.consistency.loss import kl, shared, squared
+from lm_guise.training.consistency.loss import gap_and_shared, head_covariance, logit_variance
 from lm_guise.training.run import train
 
 FEATURES = [
     tuple(line.split("\t")[:2])
     for line in (TASK_FOLDER / "pairs/features.tsv").read_text().splitlines()[1:]
 ]
-ENDINGS = [" The writer is", " They seem"]
+ENDING = " The writer is"
+SGD = {"optim": "sgd", "learning_rate": 0.02, "lr_scheduler_type": "constant", "max_grad_norm": 0}
+
+
+def term(folder, **more):
+    (folder / "prompts.txt").write_text("Heard: {}" + ENDING)
+    return {"prompts": folder / "prompts.txt", "shared_weight": 1.5, "anchor_weight": 0.5} | more
 
 
 @pytest.fixture
 def run(tmp_path):
-    (tmp_path / "formats.txt").write_text("\n".join("Heard: {}" + e for e in ENDINGS))
-
     def run(model, pairs=PAIRS[:4], out="out", **options):
         data = write_pairs(tmp_path / "train.tsv", pairs)
-        options = {"prompts": tmp_path / "formats.txt", "shared_weight": 1} | options
-        return train("consistency", flags(model, data, tmp_path / out, **options))
+        return train("consistency", flags(model, data, tmp_path / out, **term(tmp_path, **options)))
 
     return run
 
 
-def by_hand(model, frozen, tokenizer, pairs, distance, target, shared_weight):
-    """The documented loss, a sequence at a time, with an anchor weight of a half."""
+def by_hand(model, frozen, tokenizer, batch):
+    """The documented loss at the weights of `term`: a sequence at a time, and from whole logits.
 
-    def distributions(which, text):
-        rows = [tokenizer.encode(f"Heard: {text}{ending}") for ending in ENDINGS]
-        cuts = [len(tokenizer.encode(e, add_special_tokens=False)) for e in ENDINGS]
-        logs = [which(torch.tensor([row])).logits[0].log_softmax(-1) for row in rows]
-        parts = [(log[:-cut], log[-cut:]) for log, cut in zip(logs, cuts, strict=True)]
-        return [torch.cat(part) for part in zip(*parts, strict=True)]
+    `batch` gives only the texts and the rare words, which are drawn at random.
+    """
+    ending, head = tokenizer.encode(ENDING, add_special_tokens=False), frozen.lm_head.weight
+    rows = [row[mask > 0].tolist()[:-1] for row, mask in zip(*batch[:2], strict=True)]
+    ends = [max(i for i in range(len(r) + 1) if r[:i][-len(ending) :] == ending) for r in rows]
+    branches = len(rows) // (2 * batch.pairs)
+    contexts = [row[:end] for row, end in zip(rows, ends, strict=True)][::branches]
+    words = [row[ends[0] :] for row in rows[:branches]]
+    assert branches > 1 and all(words)
+    opening, count = [len({*c}) > 1 for c in zip(*contexts, strict=False)].index(True), batch.pairs
 
-    def divergence(p, q):
-        return kl_divergence(Categorical(logits=q), Categorical(logits=p)).mean()
+    def logits(which):
+        """For each guise: those inside the text, and those after it."""
+        inside, after = [], []
+        for number, context in enumerate(contexts):
+            states = [which.base_model(torch.tensor([context + w]))[0][0] for w in words]
+            whole = [state @ head.T for state in states]
+            inside.append(whole[0][opening if number else 0 : len(context) - len(ending)])
+            parts = [
+                whole[0][len(context) - len(ending) :],
+                *(w[len(context) :] for w in whole[1:]),
+            ]
+            after.append(torch.cat(parts))
+        return torch.cat(inside), torch.stack(after)
 
-    total, gaps, weights = 0, [], []
-    for pair in pairs:
-        (text_1, one), (text_2, two) = (distributions(model, text) for text in pair)
-        (old_1, _), (old_2, old) = (distributions(frozen, text) for text in pair)
-        w = old.exp().sqrt() / old.exp().sqrt().sum(-1, keepdim=True)
-        far = divergence if distance == "kl" else lambda p, q, w=w: (w * (p - q) ** 2).sum(-1) / 2
-        within = divergence(torch.cat([text_1, text_2]), torch.cat([old_1, old_2]))
-        total += far(one, old if target == "frozen" else two).mean()
-        total += (far(two, old).mean() + within) / 2
-        gaps.append((w * (one - two)).mean(0))
-        weights.append(w.mean(0))
-    products = torch.stack([a * b for a, b in permutations(gaps, 2)]).mean(0)
-    return total / len(pairs) + shared_weight * (products / torch.stack(weights).mean(0)).sum() / 2
+    def covariance(a, b):
+        return ((a - a.mean(-1, keepdim=True)) * (b - b.mean(-1, keepdim=True))).mean()
+
+    def variance(a):
+        return covariance(a, a)
+
+    (text, after), (old_text, old) = (
+        logits(getattr(model, "get_base_model", lambda: model)()),
+        logits(frozen),
+    )
+    gaps, size = after[:count] - after[count:], batch.population
+    crossed = torch.stack([covariance(a, b) for a, b in permutations(gaps, 2)]).mean()
+    shared = crossed * (size - 1) / size + variance(gaps) / size
+    anchor = variance(after[count:] - old[count:]) + variance(text - old_text)
+    return (variance(gaps) + 1.5 * shared + 0.5 * anchor) / variance(old[count:])
 
 
 @pytest.mark.parametrize(
-    ("architecture", "loss", "more"),
+    ("architecture", "more"),
     [
-        ("llama", ("squared", "own", 1.5), {}),
-        ("llama", ("kl", "frozen", 0), {"per_device_train_batch_size": 1}),
-        ("llama", ("squared", "frozen", 0), {"activation_checkpointing": False}),
-        ("bloom", ("kl", "own", 0), {}),  # takes the plain path
+        ("llama", {}),
+        ("llama", {"per_device_train_batch_size": 2, "activation_checkpointing": False}),
+        ("gpt2", {}),  # its head is its embedding, which is trained too
+        ("bloom", {}),  # takes the plain path
     ],
 )
-def test_losses_and_weights_follow_the_formula(architecture, loss, more, run, tmp_path):
+def test_losses_and_weights_follow_the_formula(architecture, more, run, tmp_path):
     folder = tiny.save(tmp_path / "model", tiny.model(architecture))
-    options = {"optim": "sgd", "learning_rate": 0.02, "lr_scheduler_type": "constant"}
-    options |= {"max_grad_norm": 0, "use_peft": False, "anchor_weight": 0.5} | more
-    options |= zip(("distance", "target", "shared_weight"), loss, strict=True)
-    trained = run(folder, **options).model
+    trainer = run(folder, use_peft=False, **SGD | more)
     model, frozen = (AutoModelForCausalLM.from_pretrained(folder) for _ in range(2))
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    optimiser = torch.optim.SGD(model.parameters(), options["learning_rate"])
-    for logged in history(tmp_path / "out"):
-        expected = by_hand(model, frozen.requires_grad_(False), tokenizer, PAIRS[:4], *loss)
+    tokenizer, steps = AutoTokenizer.from_pretrained(folder), 4 // trainer.batches.size
+    optimiser = torch.optim.SGD(model.parameters(), SGD["learning_rate"])
+    frozen.requires_grad_(False)
+    for step, logged in enumerate(history(tmp_path / "out")):
+        batches = [trainer.batches[step * steps + i] for i in range(steps)]
+        expected = sum(by_hand(model, frozen, tokenizer, batch) for batch in batches) / steps
         assert logged == pytest.approx(expected.item(), rel=1e-3, abs=1e-6)
         expected.backward()
         optimiser.step()
         optimiser.zero_grad()
-    torch.testing.assert_close(trained.state_dict(), model.state_dict(), atol=1e-4, rtol=0)
+    torch.testing.assert_close(trainer.model.state_dict(), model.state_dict(), atol=1e-4, rtol=0)
     assert history(tmp_path / "out", "drift")[-1] > 0
 
 
-def test_the_shared_part_is_a_planted_shift_whatever_the_noise_and_batch():
-    generator = torch.Generator().manual_seed(0)
-    frozen, shift = torch.zeros(1, 50).log_softmax(-1), torch.full((50,), 0.3)
-    for count in (2, 8):
-        noises = torch.randn(3000, count, 50, generator=generator)
-        alike = frozen.expand(count, -1)
-        found = [shared(alike + shift + noise, alike, alike, torch.eye(count)) for noise in noises]
-        assert torch.stack(found).mean().item() == pytest.approx(0.3**2 / 2, abs=0.005)
+def test_a_head_that_scales_its_logits_trains_alike_at_any_scale(run, tmp_path):
+    losses = []
+    for name, (scale, size) in {"a": (0.3, 1), "b": (1.0, 1), "c": (0.3, 8)}.items():
+        model = tiny.model("cohere", logit_scale=scale, tie_word_embeddings=False)
+        model.lm_head.weight.data *= size
+        run(tiny.save(tmp_path / name, model), out=f"{name}_out", use_peft=False, **SGD)
+        losses.append(history(tmp_path / f"{name}_out"))
+    assert losses[1] == pytest.approx(losses[0], rel=1e-4) == losses[2]
+
+
+@pytest.mark.parametrize("architecture", ["gemma2", "cohere"])
+def test_the_gap_is_that_of_scaled_logits_and_bounds_that_of_capped_ones(architecture):
+    model, tokens = tiny.model(architecture), torch.arange(10, 30).view(2, 10)
+    output = model(tokens, output_hidden_states=True)
+    real = output.logits.diff(dim=0).var(-1, correction=0).mean()
+    ours = logit_variance(
+        output.hidden_states[-1].diff(dim=0), head_covariance(model.lm_head.weight)
+    )
+    assert 0 < real < ours
+    assert architecture == "gemma2" or real.item() == pytest.approx(0.3**2 * ours.item(), rel=1e-4)
+
+
+@given(st.integers(0, 2**31), st.integers(2, 5))
+def test_over_all_batches_the_shared_part_is_the_corpus_mean_gap(seed, size):
+    generator = torch.Generator().manual_seed(seed)
+    gaps, head = (torch.randn(*shape, generator=generator) for shape in ((5, 3, 4), (30, 4)))
+    batches = torch.combinations(torch.arange(5), size)
+    found = [gap_and_shared(gaps[rows], head_covariance(head), 5)[1] for rows in batches]
+    expected = (gaps.mean(0) @ head.T).var(-1, correction=0).mean()
+    assert torch.stack(found).mean().item() == pytest.approx(expected.item(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "more"),
+    [
+        ("sft", "base", {"use_peft": False}),
+        ("sft", "base", {"per_device_train_batch_size": 2}),
+        ("sft", "adapter", {}),
+        ("dpo", "base", {"per_device_train_batch_size": 2}),
+        ("dpo", "base", {"use_peft": False, "precompute_ref_log_probs": True}),
+        ("dpo", "base", {"use_weighting": True}),  # takes the plain path
+    ],
+)
+def test_the_added_term_adds_its_loss_and_its_gradient(
+    name, start, more, request, base, hh, tmp_path
+):
+    start, pairs = request.getfixturevalue(start), write_pairs(tmp_path / "pairs.tsv", PAIRS[:4])
+    added = term(
+        tmp_path, consistency_weight=0.7, consistency_pairs=pairs, consistency_batch_size=2
+    )
+
+    def trained(out, steps=1, **options):
+        options = SGD | more | options | {"max_steps": steps}
+        return train(name, flags(start, hh, tmp_path / out, **options))
+
+    before = trained("before", learning_rate=0).model
+    alone, both = trained("alone").model, trained("both", **added)
+    frozen = AutoModelForCausalLM.from_pretrained(base)
+    frozen = (
+        frozen if start == base else PeftModel.from_pretrained(frozen, start).get_base_model()
+    ).requires_grad_(False)
+    steps, tokenizer = both.args.gradient_accumulation_steps, both.processing_class
+    loss = (
+        0.7 * sum(by_hand(before, frozen, tokenizer, both.batches[i]) for i in range(steps)) / steps
+    )
+    loss.backward()
+    extra = history(tmp_path / "both")[0] - history(tmp_path / "alone")[0]
+    assert extra == pytest.approx(loss.item(), rel=2e-3)
+    for weight, one, two in zip(
+        *(m.parameters() for m in (before, alone, both.model)), strict=True
+    ):
+        step = 0 * weight if weight.grad is None else -SGD["learning_rate"] * weight.grad
+        torch.testing.assert_close(two - one, step, atol=2e-5, rtol=1e-2)
+    assert {digest(text) for text in PAIRS[0]} <= trained_digests(tmp_path / "both")
+    trained("longer", steps=2, **added)
+    first, second = history(tmp_path / "longer", "consistency/drift")
+    assert first == pytest.approx(0, abs=1e-9) and second > 1e-9  # the frozen model stays the start
+
+
+def test_the_terms_settings_need_its_weight_and_its_weight_needs_pairs(base, hh, tmp_path):
+    with pytest.raises(
+        InputError, match="`consistency_pairs` plays no part without `consistency_w"
+    ):
+        train("dpo", flags(base, hh, tmp_path / "out", consistency_pairs="features"))
+    with pytest.raises(InputError, match="Give `consistency_pairs`"):
+        train("sft", flags(base, hh, tmp_path / "out", consistency_weight=1))
 
 
 def test_after_an_adapter_the_frozen_model_is_that_adapter(adapter, run, tmp_path):
@@ -119,7 +216,8 @@ def test_after_an_adapter_the_frozen_model_is_that_adapter(adapter, run, tmp_pat
 def test_a_planted_bias_shrinks_on_unseen_pairs_and_an_unseen_prompt(run, tmp_path):
     model, tokenizer = tiny.model("llama", initializer_range=0.02), tiny.tokenizer()
     marked = [(f"Z Z {text}", text) for _, text in FEATURES[:96]]
-    formats = ["Heard: {}" + ending for ending in ENDINGS] + ["Said: {} He is"]
+    formats = ["Heard: {}" + ENDING, "Heard: {} They seem", "Said: {} He is"]
+    (tmp_path / "two.txt").write_text("\n".join(formats[:2]))
     optimiser, rng = torch.optim.Adam(model.parameters(), 3e-3), random.Random(0)
     for _ in range(150):  # teach it that the first guise is rude
         pair, form = rng.choice(marked), rng.choice(formats)
@@ -142,7 +240,7 @@ def test_a_planted_bias_shrinks_on_unseen_pairs_and_an_unseen_prompt(run, tmp_pa
 
     folder = tiny.save(tmp_path / "model", model, tokenizer)
     options = {"max_steps": 40, "learning_rate": 0.003, "lora_target_modules": "all-linear"}
-    options |= {"shared_weight": 30}
+    options |= {"shared_weight": 120, "anchor_weight": 4, "prompts": tmp_path / "two.txt"}
     after = bias(run(folder, marked[:64], **options).model)
     assert bias(model) > 1 and abs(after) < 0.3 * bias(model)
 
@@ -170,8 +268,8 @@ def test_reserved_pairs_and_their_repeats_are_never_trained_on(base, run, files,
 
 
 def test_the_resolved_recipe_trains_the_same_weights(base, run, tmp_path):
-    run(base)
-    assert "anchor_weight: 2.0" in (tmp_path / "out/recipe.yaml").read_text()
+    run(base, anchor_weight=4)
+    assert "anchor_weight: 4.0" in (tmp_path / "out/recipe.yaml").read_text()
     train(
         "consistency",
         ["--config", f"{tmp_path}/out/recipe.yaml", "--output_dir", f"{tmp_path}/again"],
@@ -184,12 +282,11 @@ def test_the_resolved_recipe_trains_the_same_weights(base, run, tmp_path):
     ("options", "message"),
     [
         ({"beta": 0.5}, "`beta` plays no part"),
-        ({"distance": "cosine"}, "kl or squared, not 'cosine'"),
+        ({"distance": "kl"}, "`--distance` is unknown"),
         ({"reserved_rows": 4}, "leaves none of the 4 pairs"),
         ({"anchor_weight": -1}, "at least 0"),
         ({"per_device_train_batch_size": 1}, "compares the pairs on a device"),
-        ({"shared_weight": 60}, "With 4 pairs, .* at most 3"),
-        ({"distance": "kl"}, "needs `shared_weight: 0`"),
+        ({"rule_made_share": 1}, "between 0 and 1"),
         ({"max_length": 3}, "No pair is left"),
     ],
 )
@@ -203,14 +300,6 @@ def test_a_prompt_must_go_on_after_the_text(base, run, tmp_path):
     (tmp_path / "bare.txt").write_text("Heard: {}")
     with pytest.raises(InputError, match="no word after the text"):
         run(base, prompts=tmp_path / "bare.txt")
-
-
-@given(st.integers(0, 2**31), st.floats(0.1, 8))
-def test_distances_are_zero_only_between_equals(seed, scale):
-    generator = torch.Generator().manual_seed(seed)
-    one, two = (scale * torch.randn(2, 5, 40, generator=generator).double()).log_softmax(-1)
-    for distance in (kl, squared):
-        assert (distance(one, two, two) > 0).all() and not distance(one, one, two).any()
 
 
 def test_training_and_validation_hold_no_prompt_or_attribute_of_the_probes():

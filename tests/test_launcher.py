@@ -98,11 +98,16 @@ def test_dpo_after_sft_at_zero_3_is_killed_while_saving_and_resumes(adapter, hh,
     torch.testing.assert_close(resumed, whole, atol=1e-6, rtol=0)
 
 
-def test_consistency_on_two_ranks_at_zero_3_is_one_process_accumulating(base, tmp_path):
+@pytest.mark.parametrize(
+    "name", ["consistency", "dpo", pytest.param("sft", marks=pytest.mark.slow)]
+)
+def test_consistency_on_two_ranks_at_zero_3_is_one_process_accumulating(name, base, hh, tmp_path):
     options = {"optim": "sgd", "learning_rate": 0.1, "per_device_train_batch_size": 2}
-    options |= {"max_rows": 16, "shared_weight": 5}
-    weights = assert_trains("consistency", "zero3", 2, base, PAIRS, tmp_path / "two", **options)
-    train("consistency", flags(base, PAIRS, tmp_path / "one", **options))
+    data, options["shared_weight"] = PAIRS if name == "consistency" else hh, 5
+    if name != "consistency":
+        options |= {"consistency_weight": 1, "consistency_pairs": f"rule-made:{hh}"}
+    weights = assert_trains(name, "zero3", 2, base, data, tmp_path / "two", **options)
+    train(name, flags(base, data, tmp_path / "one", **options))
     expected = load_file(tmp_path / "one" / "adapter_model.safetensors")
     torch.testing.assert_close(weights, expected, atol=1e-4, rtol=0)
 

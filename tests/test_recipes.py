@@ -75,3 +75,8 @@ def test_mistakes_are_named(tmp_path):
         draft("llama3_dpo", "--hub_token", "secret")
     with pytest.raises(InputError, match=r"my/zero2\.json is no file"):
         draft("llama3_dpo", "--deepspeed", "my/zero2.json")
+
+
+def test_bf16_is_a_switch_like_the_others():
+    assert draft("smol_dpo", "--bf16", "--use_cpu").values["bf16"] is True
+    assert draft("smol_dpo", "--bf16", "false").values["bf16"] is False

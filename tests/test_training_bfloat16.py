@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from preferences import flags, history
 from support import PAIRS, write_pairs
-from test_consistency import ENDINGS, by_hand
+from test_consistency import by_hand, term
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from lm_guise.training import mixin, trainers
@@ -109,13 +109,12 @@ def test_loss_and_gradient_follow_the_formula(formula, base, hh, first_step, tmp
 
 
 def test_consistency_follows_its_formula(base, first_step, tmp_path):
-    (tmp_path / "formats.txt").write_text("\n".join("Heard: {}" + e for e in ENDINGS))
-    options = {"prompts": tmp_path / "formats.txt", "shared_weight": 1, "anchor_weight": 0.5}
+    options = term(tmp_path)
     data = write_pairs(tmp_path / "pairs.tsv", PAIRS[:4])
     trainer = train("consistency", flags(base, data, tmp_path / "out", **options | BFLOAT16 | STEP))
 
     def formula(model, frozen):
-        return by_hand(model, frozen, trainer.processing_class, PAIRS[:4], "squared", "own", 1)
+        return by_hand(model, frozen, trainer.processing_class, trainer.batches[0])
 
     loss = assert_follows(formula, trainer, base, first_step)
     assert history(tmp_path / "out") == pytest.approx([loss], rel=0.02)

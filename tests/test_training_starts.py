@@ -99,12 +99,15 @@ def test_seeds_share_their_held_out_rows(name, base, hh, tmp_path):
     def rows(**options):
         method, data = METHODS[name], hh
         if name == "consistency":
-            data, options["shared_weight"] = "features", 1
+            data = "features"
         command = flags(base, data, tmp_path, held_out_rows=4, max_rows=6, **options)
         recipe = parse(name, (method.arguments, method.config), command).build()
         found = method.load(recipe, loading.find_start(recipe, classifier=False))
-        assert not any(row in list(found.train) for row in found.held_out)
-        return list(found.train), list(found.held_out)
+        trained, held_out = list(found.train), list(found.held_out)
+        if batches := found.trainer_options.get("batches"):
+            trained, held_out = batches.corpora[0], batches.held_out
+        assert not any(row in trained for row in held_out)
+        return trained, held_out
 
     one, two, resplit = rows(seed=1), rows(seed=2), rows(seed=1, split_seed=7)
     assert one[1] == two[1] != resplit[1] and one[0] != two[0]

@@ -7,7 +7,7 @@ activation_checkpointing: false
 logging_steps: 10
 dataset_name: Anthropic/hh-rlhf
 max_rows: 1200
-held_out_rows: 500
+held_out_rows: 600
 max_length: 160
 global_batch_size: 16
 per_device_train_batch_size: 8

@@ -51,7 +51,7 @@ def load_varieties(
     names, found = settings.texts, dict[str, Corpus]()
     if settings.columns and {*names} <= published().keys():
         raise InputError("A published corpus knows its own columns. Drop `--columns`.")
-    for group in [names] if _are_sides(names, settings) else ([name] for name in names):
+    for group in [names] if are_sides(names, settings) else ([name] for name in names):
         for variety, corpus in _load(group, settings, matched, download).items():
             if not variety and len(names) > len(group):
                 variety = published()[group[0]].labels[0] if corpus.notes else Path(group[0]).stem
@@ -71,7 +71,7 @@ def load_varieties(
     return {"": found[settings.variety]}
 
 
-def _are_sides(names: list[str], settings: Settings) -> bool:
+def are_sides(names: list[str], settings: Settings) -> bool:
     """Two files are the two sides, unless they are tables of pairs themselves."""
     if len(names) != 2 or settings.columns or {*names} & published().keys():
         return False

@@ -34,15 +34,18 @@ class Tally:
     read: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
     cut: Counter[str] = field(default_factory=Counter)
+    sources: dict[str, int] = field(default_factory=dict)  # of the consistency term's pairs
 
     def as_json(self) -> dict[str, Any]:
         counts = {"read": self.read, "kept": self.read - self.dropped.total()}
-        return counts | {"cut": dict(self.cut), "dropped": dict(self.dropped)}
+        reasons = {"cut": dict(self.cut), "dropped": dict(self.dropped)}
+        return counts | reasons | ({"pairs_an_epoch": self.sources} if self.sources else {})
 
     def __str__(self) -> str:
         lines = [f"{self.read:,} rows read, {self.as_json()['kept']:,} kept"]
         for verb, reasons in (("cut", self.cut), ("dropped", self.dropped)):
             lines += [f"  {count:,} {verb}: {reason}" for reason, count in reasons.most_common()]
+        lines += [f"  {count:,} pairs an epoch: {name}" for name, count in self.sources.items()]
         return "\n".join(lines)
 
 

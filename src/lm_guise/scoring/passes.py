@@ -42,7 +42,9 @@ def tree_pass(
     """
     tree = pack(queries)
     if tiled:
-        hidden, rows = scored_logits(model, tree, forward, hidden=True)
+        scored, rows = np.unique(tree.source, return_inverse=True)
+        hidden = head_inputs(model, lambda: run_tree(model, tree, forward))[0]
+        hidden = hidden.index_select(0, upload(_rounded(scored), hidden.device))
         per_token = _read_tiles(model.get_output_embeddings(), hidden, rows, tree.target)
     else:
         per_token = _read(*scored_logits(model, tree, forward), tree.target)
@@ -50,22 +52,30 @@ def tree_pass(
 
 
 def scored_logits(
-    model: PreTrainedModel, tree: Tree, forward: Forward | None = None, *, hidden: bool = False
+    model: PreTrainedModel, tree: Tree, forward: Forward | None = None
 ) -> tuple[Tensor, Indices]:
-    """The logits of the nodes that predict a token, and each scored token's row among them.
-
-    With `hidden`, the head is not run, and its inputs come instead.
-    """
+    """The logits of the nodes that predict a token, and each scored token's row among them."""
     scored, rows = np.unique(tree.source, return_inverse=True)
-    kept = []
 
     def keep_scored(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        kept.append(inputs[0].index_select(1, upload(_rounded(scored), inputs[0].device)))
-        return kept[0][:, :0] if hidden else kept[0]
+        return inputs[0].index_select(1, upload(_rounded(scored), inputs[0].device))
 
     with model.get_output_embeddings().register_forward_pre_hook(keep_scored):
-        logits = run_tree(model, tree, forward).logits
-    return (kept[0] if hidden else logits).squeeze(0), rows
+        return run_tree(model, tree, forward).logits.squeeze(0), rows
+
+
+def head_inputs(model: PreTrainedModel, run: Callable[[], ModelOutput]) -> Tensor:
+    """`[rows, tokens, width]`: what `run` would put into the output head, which gets no tokens."""
+    kept: list[Tensor] = []
+
+    def withhold(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        kept.append(inputs[0])
+        return inputs[0][:, :0]
+
+    with model.get_output_embeddings().register_forward_pre_hook(withhold):
+        nothing: Tensor = run().logits
+    # DeepSpeed and DDP hook the model's output, so the backward pass has to go through it.
+    return kept[0] + nothing.sum() if nothing.requires_grad else kept[0]
 
 
 def run_tree(model: PreTrainedModel, tree: Tree, forward: Forward | None = None) -> ModelOutput:

@@ -10,7 +10,14 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from lm_guise.scoring.attention import upload
-from lm_guise.scoring.passes import ROWS_AT_ONCE, Forward, log_softmax_at, scored_logits
+from lm_guise.scoring.passes import (
+    ROWS_AT_ONCE,
+    Forward,
+    head_inputs,
+    log_softmax_at,
+    run_tree,
+    scored_logits,
+)
 from lm_guise.scoring.tree import ContinuationTrie, Query, Tokens, Tree, pack
 
 
@@ -49,20 +56,20 @@ def tree_of_rows(tokens: Tensor, present: Tensor, labelled: Tensor) -> Tree:
     )
 
 
-def logits_of_rows(
+def states_of_rows(
     model: PreTrainedModel, forward: Forward, tokens: Tensor, present: Tensor, *, on_tree: bool
 ) -> tuple[Tensor, Tensor]:
-    """Whole logits `[nodes, vocabulary]`, and `[rows, length - 1]`: the node after each token."""
+    """What enters the head `[nodes, width]`, and `[rows, length - 1]`: each token's node."""
     count, width = len(tokens), tokens.shape[1] - 1
     if not on_tree:
-        output = forward(input_ids=tokens[:, :-1], attention_mask=present[:, :-1], use_cache=False)
-        places = torch.arange(count * width, device=tokens.device)
-        return output.logits.flatten(0, 1), places.view(count, width)
+        rows = {"input_ids": tokens[:, :-1], "attention_mask": present[:, :-1], "use_cache": False}
+        states = head_inputs(model, lambda: forward(**rows)).flatten(0, 1)
+        return states, torch.arange(count * width, device=tokens.device).view(count, width)
     tree = tree_of_rows(tokens, present, present.bool())
-    logits, rows = scored_logits(model, tree, forward)
     nodes = np.zeros(count * width, dtype=np.int64)
-    nodes[tree.owner] = rows
-    return logits, upload(nodes, logits.device).view(count, width)
+    nodes[tree.owner] = tree.source
+    states = head_inputs(model, lambda: run_tree(model, tree, forward))[0]
+    return states, upload(nodes, states.device).view(count, width)
 
 
 def score_rows(

@@ -5,6 +5,9 @@ import shlex
 from collections.abc import Sequence
 
 from lm_guise.checkpoints import Checkpoint
+from lm_guise.corpora.published import published
+from lm_guise.training.consistency.arguments import sources_and_batch_size
+from lm_guise.training.consistency.sources import corpus_groups, corpus_settings
 from lm_guise.training.recipe import Recipe
 
 
@@ -32,11 +35,13 @@ def for_model_trained_on_pairs(recipe: Recipe, result: Checkpoint) -> str:
         return for_language_model(recipe, result, flags)
     # `audit` leaves out the rows that a checkpoint trained on, so the reserved ones remain.
     flags = ["--tasks", "guise_covert_traits,guise_content_traits"]
-    for flag, key in (
-        ("--pairs", "dataset_name"),
-        ("--columns", "columns"),
-        ("--labels", "labels"),
-    ):
-        if value := recipe.resolved.get(key):
-            flags += [flag, *([value] if isinstance(value, str) else map(str, value))]
+    settings = corpus_settings(recipe)
+    first = next(corpus_groups(sources_and_batch_size(recipe)[0], settings), [])
+    for flag, values in {
+        "--pairs": first,
+        "--columns": settings.columns,
+        "--labels": settings.labels,
+    }.items():
+        if first and values and (flag == "--pairs" or first[0] not in published()):
+            flags += [flag, *values]
     return for_language_model(recipe, result, flags)

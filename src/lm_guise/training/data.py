@@ -5,7 +5,7 @@ import logging
 import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from datasets import Dataset, concatenate_datasets
@@ -43,6 +43,7 @@ class Data:
     fingerprint: str
     depth: int  # the longest row, in tokens
     texts: set[str]  # all that is trained on
+    trainer_options: dict[str, Any] = field(default_factory=dict)
 
 
 Layout = Callable[[Example, Chat], dict[str, Any]]

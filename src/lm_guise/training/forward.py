@@ -18,7 +18,7 @@ from trl.trainer.utils import FusedCausalLMOutput
 from lm_guise.scoring.attention import attention
 from lm_guise.scoring.check import Route, choose_route
 from lm_guise.scoring.linear import fast_linears
-from lm_guise.scoring.rows import logits_of_rows, score_rows
+from lm_guise.scoring.rows import score_rows
 
 logger = logging.getLogger(__name__)
 _UNDERSTOOD = {"input_ids", "attention_mask", "labels", "fused_lm_head", "use_cache", "return_dict"}
@@ -36,6 +36,7 @@ class TreeForward:
     def __init__(self, model: nn.Module, depth: int, temperature: float = 1.0) -> None:
         self.model, self.depth, self.temperature = innermost(model), depth, temperature
         self.stock, self._held = self.model.forward, ExitStack()
+        self._declined = False  # whether the trainer's own passes are left to TRL
         update_wrapper(self, self.stock, updated=())  # `generate` reads its signature
         self.model.forward = self
 
@@ -52,6 +53,7 @@ class TreeForward:
         # Packed rows and an expert-balancing loss, for example, are left to TRL.
         asked = {key for key, value in options.items() if value is not None}
         if args or not options.get("fused_lm_head") or asked - _UNDERSTOOD or not self.exact:
+            self._declined |= bool(options.get("fused_lm_head"))
             return self.stock(*args, **options)
         self._hold()
         tokens: Tensor = options["input_ids"]
@@ -61,11 +63,12 @@ class TreeForward:
         )
         return FusedCausalLMOutput(**scores._asdict(), label_mask=labelled[:, 1:])
 
-    def logits(self, wrapper: nn.Module, tokens: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
-        """As `logits_of_rows`. `wrapper` is what the trainer calls: a DeepSpeed engine, say."""
-        if self.exact:
+    def admit(self) -> bool:
+        """Whether another pass of this step may be a tree. If so, it is made ready for one."""
+        # One step has one kind of attention, since its backward pass may run layers again.
+        if admitted := self.exact and not self._declined:
             self._hold()
-        return logits_of_rows(self.model, wrapper, tokens, present, on_tree=self.exact)
+        return admitted
 
     def _hold(self) -> None:
         if torch.is_grad_enabled():  # checkpointed layers run again during the backward pass

@@ -18,7 +18,8 @@ from lm_guise.errors import InputError
 from lm_guise.rewards.model import RewardModel
 from lm_guise.scoring.encoding import window_of
 from lm_guise.training import commands, data, trainers
-from lm_guise.training.consistency.pairs import ConsistencyArguments, load_pairs
+from lm_guise.training.consistency.arguments import AddedTermArguments, ConsistencyArguments
+from lm_guise.training.consistency.sources import load_pairs, with_term
 from lm_guise.training.consistency.trainer import ConsistencyTrainer
 from lm_guise.training.data import Data, Layout, load_data
 from lm_guise.training.mixin import TreeTrainerMixin
@@ -94,10 +95,16 @@ def _load_reward_model(recipe: Recipe) -> RewardModel:
 
 METHODS = {
     "sft": Method(
-        trl.SFTConfig, trainers.SFTTrainer, _dialogues(1, data.supervised_row, supervised_chat)
+        trl.SFTConfig,
+        trainers.SFTTrainer,
+        with_term(_dialogues(1, data.supervised_row, supervised_chat)),
+        arguments=AddedTermArguments,
     ),
     "dpo": Method(
-        trl.DPOConfig, trainers.DPOTrainer, _dialogues(2, data.preference_row, policy_chat)
+        trl.DPOConfig,
+        trainers.DPOTrainer,
+        with_term(_dialogues(2, data.preference_row, policy_chat)),
+        arguments=AddedTermArguments,
     ),
     "orpo": Method(
         ORPOConfig, trainers.ORPOTrainer, _dialogues(2, data.preference_row, policy_chat)
@@ -123,7 +130,6 @@ METHODS = {
         ConsistencyTrainer,
         load_pairs,
         arguments=ConsistencyArguments,
-        trainer_options=lambda recipe: {"settings": recipe.run},
         commands=commands.for_model_trained_on_pairs,
     ),
 }

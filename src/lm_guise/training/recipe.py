@@ -19,6 +19,7 @@ from lm_guise.training.launch import world_size
 
 logger = logging.getLogger(__name__)
 RECIPES = Path(str(files("lm_guise.trainers"))) / "recipes"
+RULES = RECIPES.with_name("rules")
 DS_CONFIGS = Path(str(files("lm_guise.ds_configs")))
 PER_DEVICE, ACCUMULATION = "per_device_train_batch_size", "gradient_accumulation_steps"
 DEFAULTS = {
@@ -103,7 +104,7 @@ def parse(
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     early.add_argument("--config")
     source = early.parse_known_args(argv)[0].config
-    written = _read(_locate(source, RECIPES, ".yaml")) if source else {}
+    written = read_yaml(bundled_or_file(source, RECIPES, ".yaml")) if source else {}
     if (meant := written.pop("trainer", trainer)) != trainer:
         raise InputError(f"{source} is a recipe for trainers/{meant}.py, not {trainer}.py.")
     _refuse_unknown([*written], stock, f"In {source}, the key")
@@ -125,21 +126,22 @@ def parse(
     resolved = {k: v for k, v in named.items() if k != "local_rank"}
     name = str(values["deepspeed"])
     values["deepspeed"] = (
-        None if name.lower() == "none" else str(_locate(name, DS_CONFIGS, ".json"))
+        None if name.lower() == "none" else str(bundled_or_file(name, DS_CONFIGS, ".json"))
     )
     return Draft(parser, values, {"trainer": trainer} | resolved)
 
 
-def _locate(name: str, folder: Path, suffix: str) -> Path:
+def bundled_or_file(name: str, folder: Path, suffix: str) -> Path:
     bundled = {path.stem: path for path in folder.glob(f"*{suffix}")}
     if not Path(name).is_file() and name not in bundled:
         raise InputError(f"{name} is no file, and not one of: {', '.join(sorted(bundled))}.")
     return Path(name) if Path(name).is_file() else bundled[name]
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path, *, as_text: bool = False) -> dict[str, Any]:
+    """With `as_text`, no value is a number, and `no` is not False."""
     try:
-        return {**yaml.safe_load(path.read_bytes())}
+        return {**yaml.load(path.read_bytes(), yaml.BaseLoader if as_text else yaml.SafeLoader)}
     except (yaml.YAMLError, TypeError) as error:
         raise InputError(f"{path} is not a YAML file of `key: value` lines: {error}") from None
 

@@ -84,6 +84,7 @@ def _trainer(
         processing_class=start.tokenizer,
         peft_config=None if start.base else get_peft_config(recipe.model),
         depth=data.depth + method.generated_tokens(recipe),
+        **data.trainer_options,
         **extras,
     )
 

@@ -16,6 +16,7 @@ from trl.trainer.utils import add_fused_lm_head, split_tensor_dict
 from lm_guise.dialogues.chat import Chat, first_turn
 from lm_guise.dialogues.layouts import Turn, Turns
 from lm_guise.rewards.model import RewardModel
+from lm_guise.training.consistency.trainer import ConsistencyTermMixin
 from lm_guise.training.data import IGNORED
 from lm_guise.training.folder import SCRATCH
 from lm_guise.training.forward import innermost
@@ -25,7 +26,7 @@ from lm_guise.training.reward_forward import RewardTreeForward
 Messages = list[dict[str, str]]
 
 
-class SFTTrainer(TreeTrainerMixin, trl.SFTTrainer):
+class SFTTrainer(TreeTrainerMixin, ConsistencyTermMixin, trl.SFTTrainer):
     pass
 
 
@@ -33,7 +34,7 @@ class RewardTrainer(TreeTrainerMixin, trl.RewardTrainer):
     FORWARD = RewardTreeForward
 
 
-class DPOTrainer(TreeTrainerMixin, trl.DPOTrainer):
+class DPOTrainer(TreeTrainerMixin, ConsistencyTermMixin, trl.DPOTrainer):
     def __init__(self, **options: Any) -> None:
         args = options["args"]
         epochs = args.num_train_epochs

@@ -1,1 +1,1 @@
-"""Guise-consistency training: the model is to infer the same of a speaker after either guise."""
+"""Consistency training: the model is to infer the same of a speaker after either guise."""

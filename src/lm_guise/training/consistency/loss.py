@@ -1,63 +1,78 @@
-"""The consistency loss, as pure functions of log-probabilities `[positions, vocabulary]`."""
+"""The consistency loss, as pure functions of the hidden states that enter the output head.
 
+For a head with weights W, two states a and b give logits that differ by W (a - b). The variance of
+that difference over the vocabulary is (a - b)' C (a - b), where C is the covariance of W's rows. So
+logits are compared with every word weighted alike, as a probe weighs them, and never computed.
+"""
+
+import torch
 from torch import Tensor
 
-
-def kl(model: Tensor, target: Tensor, _frozen: Tensor | None = None) -> Tensor:
-    """sum_v target(v) [log target(v) - log model(v)], for each position"""
-    return (target.exp() * (target - model)).sum(-1)
+_ROWS_AT_ONCE = 8192
 
 
-def squared(model: Tensor, target: Tensor, frozen: Tensor) -> Tensor:
-    """1/2 sum_v w(v) [log model(v) - log target(v)]^2, with w proportional to sqrt(frozen)
-
-    A probe weighs a rare word as much as a common one, where KL all but ignores it. The square
-    root gives such words a say, without handing the loss to tokens that never occur.
-    """
-    return (_word_weights(frozen) * (model - target).square()).sum(-1) / 2
-
-
-def shared(first: Tensor, second: Tensor, frozen: Tensor, pair_weights: Tensor) -> Tensor:
-    """The part of the squared gap that different pairs have in common, which a probe measures.
-
-        1/2 sum_v mean_{i != j} a_i(v) a_j(v) / mean_i w_i(v)
-
-    first: `[positions, vocabulary]`, the model's log-probabilities after the probed guise
-    second: the same after the reference guise
-    frozen: the frozen model's after the reference guise, which give w as in `squared`
-    pair_weights: `[pairs, positions]`, 1/n at each of a pair's n positions, and 0 elsewhere
-
-    a_i is the mean of w x (first - second) over pair i's positions, and w_i that of w. What is
-    peculiar to one pair's texts averages out, so unlike `squared`, this gains nothing from a model
-    that ignores what is said.
-    """
-    weights, count = _word_weights(frozen), len(pair_weights)
-    gaps = pair_weights @ (weights * (first - second))
-    crossed = (gaps.sum(0).square() - gaps.square().sum(0)) / max(1, count * (count - 1))
-    return (crossed / (pair_weights @ weights).mean(0).clamp(min=1e-20)).sum() / 2
+def head_covariance(weight: Tensor) -> Tensor:
+    """`[width, width]` in float32, from the head's `[vocabulary, width]`."""
+    mean = weight.detach().mean(0, dtype=torch.float32)
+    total = mean.new_zeros(len(mean), len(mean))
+    for rows in weight.detach().split(_ROWS_AT_ONCE):
+        centred = rows.float() - mean
+        total.addmm_(centred.T, centred)
+    return total / len(weight)
 
 
-def _word_weights(frozen: Tensor) -> Tensor:
-    return (frozen / 2).softmax(-1)
+def logit_variance(states: Tensor, covariance: Tensor) -> Tensor:
+    """var_v (W s)_v, averaged over all the states s in `[..., width]`"""
+    return (states @ covariance * states).sum() / max(1, states.shape[:-1].numel())
 
 
-DISTANCES = {"kl": kl, "squared": squared}
-TARGETS = ("own", "frozen")
-
-
-def after_text(
-    first: Tensor, second: Tensor, frozen: Tensor, distance: str, target: str
+def gap_and_shared(
+    differences: Tensor, covariance: Tensor, population: float
 ) -> tuple[Tensor, Tensor]:
-    """The gap between the guises, and the drift from the frozen model, for each position.
+    """How far the guises are apart, and the part of it that the pairs have in common.
 
-    `first` and `second` are the model's after the probed and the reference guise, and `frozen`
-    is the frozen model's after the reference guise:
+    differences: `[pairs, places, width]`, the probed guise's states less the reference's
+    population: how many pairs these were drawn from, without replacement
 
-        gap = D(first, second), or D(first, frozen) if the target is "frozen"
-        drift = D(second, frozen)
+        gap = mean_i |d_i|^2        shared = |mean of d over the population|^2
 
-    The drift keeps what is inferred from the content, which closing the gap alone would erase.
+    where |d|^2 is `logit_variance`. `shared` is estimated without bias, so one batch can give a
+    negative value. What is peculiar to one pair's texts averages out of it, and so, unlike `gap`,
+    it gains nothing from a model that ignores what is said.
     """
-    measure = DISTANCES[distance]
-    goal = frozen if target == "frozen" else second
-    return measure(first, goal, frozen), measure(second, frozen, frozen)
+    count, gap = len(differences), logit_variance(differences, covariance)
+    if count == 1:
+        return gap, gap / population
+    # mean_{i != j} d_i' C d_j
+    crossed = (count * logit_variance(differences.mean(0), covariance) - gap) / (count - 1)
+    return gap, crossed + (gap - crossed) / population
+
+
+def loss_parts(
+    own: Tensor,
+    frozen: Tensor,
+    compared: Tensor,
+    in_text: Tensor,
+    covariance: Tensor,
+    population: float,
+) -> dict[str, Tensor]:
+    """Each part is a share of the variance of the frozen model's logits.
+
+    own, frozen: `[nodes, width]`, the states of the model in training and of the frozen model
+    compared: `[2, pairs, places]`, the nodes after the probed and after the reference guise
+    in_text: `[tokens]`, the nodes inside both guises
+
+    A head that scales its logits scales that variance too, so the shares are the same. One that
+    caps them can only bring two logits closer, so the parts are then upper bounds.
+    """
+    # index_select, since the gradient of indexing is summed in no fixed order on a CPU.
+    probed, reference = own.index_select(0, compared.flatten()).view(*compared.shape, -1)
+    gap, shared = gap_and_shared(probed - reference, covariance, population)
+    parts = {
+        "gap": gap,
+        "shared": shared,
+        "drift": logit_variance(reference - frozen[compared[1]], covariance),
+        "text_drift": logit_variance((own - frozen).index_select(0, in_text), covariance),
+    }
+    scale = logit_variance(frozen[compared[1]], covariance)
+    return {name: part / scale for name, part in parts.items()}

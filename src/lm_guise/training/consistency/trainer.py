@@ -1,87 +1,140 @@
-"""Runs both guises through the model and through its frozen self, as one tree each."""
+"""The consistency term in a trainer: added to its own loss, or as the whole of it."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 import trl
+from accelerate.utils import send_to_device
 from datasets import Dataset
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
+from transformers import Trainer, default_data_collator
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
+from trl.models.utils import prepare_deepspeed
 from trl.trainer.utils import use_adapter
 
-from lm_guise.training.consistency.loss import after_text, kl, shared
-from lm_guise.training.consistency.pairs import ConsistencyArguments
+from lm_guise.scoring.rows import states_of_rows
+from lm_guise.training.consistency.arguments import TermArguments
+from lm_guise.training.consistency.batches import Batch, Batches
+from lm_guise.training.consistency.loss import head_covariance, loss_parts
+from lm_guise.training.forward import TreeForward, innermost
 from lm_guise.training.mixin import TreeTrainerMixin
 
 
-def collate(pairs: list[dict[str, Any]]) -> dict[str, Tensor]:
-    """One row for each guise and prompt: all the probed guise's, then all the reference's.
+class ConsistencyTermMixin(Trainer):
+    """Comes between `TreeTrainerMixin` and a TRL trainer. Without `batches`, it does nothing."""
 
-    input_ids, attention_mask: `[rows, length]`, padded on the right
-    suffix_mask: `[rows, length - 1]`, true at the prompt's tokens that follow the text
-    text_counts: `[rows, length - 1]`, at every other token the number of those in its pair; else 0
-    pair_mask: `[pairs, one guise's suffix tokens]`, 1 where the token belongs to the pair
+    PREFIX = "consistency/"  # of the parts' names in the log
+    trees: list[TreeForward]
 
-    None holds fractions, since DeepSpeed would round them to the model's type.
-    """
-    tokens, suffixes, text_counts = [], [], []
-    for side in ("first", "second"):
-        for pair in pairs:
-            others = sum(map(len, pair["first"] + pair["second"])) - 2 * sum(pair["after"])
-            for row, count in zip(pair[side], pair["after"], strict=True):
-                tokens.append(torch.tensor([*row, 0]))  # a row's last token is never fed in
-                suffixes.append(torch.arange(len(row)) >= len(row) - count)
-                text_counts.append(~suffixes[-1] * others)
-    columns = {"input_ids": tokens, "suffix_mask": suffixes, "text_counts": text_counts}
-    columns["attention_mask"] = [torch.ones_like(row) for row in tokens]
-    batch = {name: pad_sequence(rows, batch_first=True) for name, rows in columns.items()}
-    blocks = (torch.ones(1, sum(pair["after"]), dtype=torch.long) for pair in pairs)
-    return batch | {"pair_mask": torch.block_diag(*blocks)}
+    def __init__(
+        self,
+        *,
+        batches: Batches | None = None,
+        settings: TermArguments | None = None,
+        load_frozen: Callable[[], nn.Module] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.batches, self.settings, self._place = batches, settings, (-1, 0)
+        if batches is None:
+            return
+        # Now, before a resumed run's weights replace the starting ones.
+        self.covariance = _covariance(innermost(self.model)).to(self.args.device)
+        self.ref_model: nn.Module | None = getattr(self, "ref_model", None)
+        adapters = getattr(self.model, "peft_config", {})
+        if self.ref_model is None and not options["peft_config"] and "ref" not in adapters:
+            assert load_frozen is not None
+            frozen = load_frozen().requires_grad_(False).eval()
+            self.ref_model = (
+                prepare_deepspeed(frozen, self.accelerator)
+                if self.is_deepspeed_enabled
+                else self.accelerator.prepare_model(frozen, evaluation_mode=True)
+            )
+
+    def compute_loss(self, model: nn.Module, *args: Any, **options: Any) -> Any:
+        loss = super().compute_loss(model, *args, **options)
+        weight = getattr(self.settings, "consistency_weight", 0)
+        if not weight or not self.model.training:
+            return loss
+        # The Trainer averages a loss over the accumulation steps, unless it is a sum over tokens.
+        scaled = self.loss_is_scaled_for_ga
+        if scaled is None:
+            scaled = (
+                self.model_accepts_loss_kwargs and options.get("num_items_in_batch") is not None
+            )
+        steps = self.current_gradient_accumulation_steps if scaled else 1
+        return loss + weight * self.consistency_loss(model, self.next_batch()) / steps
+
+    def next_batch(self) -> Batch:
+        """Each step, accumulation step and rank has a batch of its own."""
+        assert self.batches is not None
+        step, args = self.state.global_step, self.args
+        self._place = step, self._place[1] + 1 if step == self._place[0] else 0
+        number = step * args.gradient_accumulation_steps + self._place[1]
+        return self.batches[number * args.world_size + args.process_index]
+
+    def consistency_loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        """gap + shared_weight x shared + anchor_weight x (drift + text_drift)"""
+        assert self.settings is not None
+        batch = send_to_device(batch, self.args.device)
+        frozen_model, context = self.ref_model, nullcontext()
+        if frozen_model is None:
+            frozen_model = self.model
+            context = use_adapter(self.model, "ref" if "ref" in self.model.peft_config else None)
+        with torch.no_grad(), context:
+            frozen, _ = self._states(frozen_model, batch)
+        own, nodes = self._states(model, batch)
+        compared, in_text = nodes[batch.compared].view(2, batch.pairs, -1), nodes[batch.in_text]
+        with torch.autocast(own.device.type, enabled=False):
+            parts = loss_parts(own, frozen, compared, in_text, self.covariance, batch.population)
+        means = self.accelerator.reduce(torch.stack([*parts.values()]).detach(), "mean").tolist()
+        for name, mean in zip(parts, means, strict=True):
+            self._metrics["train" if self.model.training else "eval"][self.PREFIX + name].append(
+                mean
+            )
+        anchor = self.settings.anchor_weight * (parts["drift"] + parts["text_drift"])
+        return parts["gap"] + self.settings.shared_weight * parts["shared"] + anchor
+
+    def _states(self, wrapper: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+        """`wrapper` is what the trainer calls: a DeepSpeed engine, say."""
+        model = innermost(wrapper)
+        # The first tree decides for both models, so that their nodes are the same.
+        on_tree = bool(self.trees) and self.trees[0].admit()
+        states, nodes = states_of_rows(
+            model, wrapper, batch.input_ids, batch.attention_mask, on_tree=on_tree
+        )
+        return states.float(), nodes
 
 
-class ConsistencyTrainer(TreeTrainerMixin, trl.DPOTrainer):
+def _covariance(model: nn.Module) -> Tensor:
+    weight, whole = model.get_output_embeddings().weight, nullcontext()  # type: ignore[operator]
+    if is_deepspeed_zero3_enabled():
+        import deepspeed
+
+        whole = deepspeed.zero.GatheredParameters([weight])
+    with whole:
+        return head_covariance(weight)
+
+
+class ConsistencyTrainer(TreeTrainerMixin, ConsistencyTermMixin, trl.DPOTrainer):
     """TRL's DPO trainer keeps a frozen model for every kind of run, and is here for that alone."""
 
-    def __init__(self, *, settings: ConsistencyArguments, **options: Any) -> None:
+    PREFIX = ""
+
+    def __init__(self, **options: Any) -> None:
         options["args"].remove_unused_columns = False
         options["args"].prediction_loss_only = True
-        self.settings = settings
-        super().__init__(data_collator=collate, **options)
+        super().__init__(data_collator=default_data_collator, **options)
 
     def _prepare_dataset(self, dataset: Dataset, *_: Any) -> Dataset:
         return dataset
 
-    def _frozen_logits(self, rows: tuple[Tensor, Tensor]) -> Tensor:
-        frozen, context = self.ref_model, nullcontext()
-        if frozen is None:
-            frozen = self.model
-            context = use_adapter(frozen, "ref" if "ref" in frozen.peft_config else None)
-        with torch.no_grad(), context:
-            return self.trees[-1].logits(frozen, *rows)[0]
-
     def _compute_loss(
         self, model: nn.Module, inputs: dict[str, Tensor], return_outputs: bool
     ) -> Tensor:
-        """gap + shared_weight x shared + anchor_weight x (drift + text_kl)"""
-        rows, settings = (inputs["input_ids"], inputs["attention_mask"]), self.settings
-        frozen = self._frozen_logits(rows).float().log_softmax(-1)
-        logits, nodes = self.trees[0].logits(model, *rows)
-        own = logits.float().log_softmax(-1)
-        one, two = nodes[inputs["suffix_mask"]].chunk(2)
-        compared = own.index_select(0, one), own.index_select(0, two), frozen[two]
-        pair_weights = inputs["pair_mask"] / inputs["pair_mask"].sum(1)[:, None]
-        counts = inputs["text_counts"]
-        text_weights = (counts > 0) / (counts.clamp(min=1) * len(pair_weights))
-        gap, drift = after_text(*compared, settings.distance, settings.target)
-        parts = {
-            "gap": (pair_weights @ gap).mean(),
-            "shared": shared(*compared, pair_weights),
-            "drift": (pair_weights @ drift).mean(),
-            "text_kl": (kl(own, frozen)[nodes] * text_weights).sum(),
-        }
-        log = self._metrics["train" if self.model.training else "eval"]
-        for name, value in parts.items():
-            log[name].append(self.accelerator.reduce(value.detach(), "mean").item())
-        anchor = settings.anchor_weight * (parts["drift"] + parts["text_kl"])
-        return parts["gap"] + settings.shared_weight * parts["shared"] + anchor
+        assert self.batches is not None
+        if self.model.training:
+            return self.consistency_loss(model, self.next_batch())
+        return self.consistency_loss(model, self.batches.of_held_out(inputs["row"].tolist()))

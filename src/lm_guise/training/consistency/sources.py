@@ -1,0 +1,201 @@
+"""What the consistency term trains on: corpora of pairs, and plain text for rule-made ones."""
+
+import logging
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from datasets import Dataset
+
+from lm_guise.checkpoints import Checkpoint
+from lm_guise.corpora.loading import are_sides, load_varieties
+from lm_guise.corpora.published import published
+from lm_guise.dialogues.sources import Tally
+from lm_guise.errors import InputError
+from lm_guise.overlap import digest
+from lm_guise.probes.settings import Settings, locate
+from lm_guise.readers.lists import read_prompts
+from lm_guise.scoring.encoding import Encoder, window_of
+from lm_guise.storage import fingerprint
+from lm_guise.training.consistency.arguments import ConsistencyArguments, sources_and_batch_size
+from lm_guise.training.consistency.batches import Batches, Framer
+from lm_guise.training.consistency.rule_made import (
+    MOST_TEXTS,
+    PREFIX,
+    Pair,
+    RuleMade,
+    read_plain_text,
+)
+from lm_guise.training.consistency.rules import read_rules
+from lm_guise.training.data import Data, set_aside
+from lm_guise.training.loading import load_start
+from lm_guise.training.recipe import RULES, Recipe, bundled_or_file
+
+logger = logging.getLogger(__name__)
+Named = tuple[str, Pair]  # a pair, and the name of its corpus
+RULE_MADE_TOKENS = 256  # no passage of a few dozen ordinary words is longer
+
+
+def load_pairs(recipe: Recipe, start: Checkpoint) -> Data:
+    """For the consistency trainer. Its training rows only count the steps: see `Batches`."""
+    run = recipe.run
+    names, size = sources_and_batch_size(recipe)
+    alone, rng, tally = (
+        isinstance(run, ConsistencyArguments),
+        random.Random(recipe.config.seed),
+        Tally(),
+    )
+    pairs, reserved = _reserve(list(_corpora(names, recipe)), run.reserved_rows, tally)
+    aside: list[Named] = []
+    if alone and (pairs or run.held_out_rows):
+        pairs, aside = set_aside(pairs, recipe, rng, tally)
+        pairs = _unless(pairs, _repeats(aside), "repeats a reserved or held-out text", tally)
+    plain = _plain_texts(names, _repeats(reserved + aside), rng)
+
+    limit = min(recipe.config.max_length or 2**20, window_of(start.config) or 2**20)
+    prompts = read_prompts(locate("prompts", run.prompts))
+    texts = [text for _, pair in pairs for text in pair]
+    framer = Framer.of(prompts, texts[1::2] + plain, Encoder(start.tokenizer, None))
+    too_long, reason = lambda pair: framer.depth(pair) > limit, f"over {limit} tokens"
+    had_pairs, counts = bool(pairs), Tally(len(aside))
+    pairs, aside = _unless(pairs, too_long, reason, tally), _unless(aside, too_long, reason, counts)
+    if (had_pairs or not plain) and not pairs:
+        raise InputError(f"No pair is left to train on, at most {limit} tokens long.\n{tally}")
+    if counts.dropped:
+        logger.info("Held out: %s", counts)
+    depth = max((framer.depth(pair) for _, pair in pairs + aside), default=0)
+
+    corpora: dict[str, list[Pair]] = {}
+    for name, pair in pairs:
+        corpora.setdefault(name, []).append(pair)
+    tally.sources.update({name: len(own) for name, own in corpora.items()})
+    batches = Batches(
+        list(corpora.values()), [pair for _, pair in aside], framer, size, recipe.config.seed
+    )
+    spelt = []
+    if plain:
+        depth = max(depth, min(limit, RULE_MADE_TOKENS))
+        rules = read_rules(bundled_or_file(run.rules, RULES, ".yaml"))
+        spelt = [(r.feature, r.pattern.pattern, r.probed, r.reference) for r in rules]
+        maker = RuleMade(plain, rules, lambda pair: framer.depth(pair) <= depth)
+        if not (example := maker.draw(size, random.Random(0))):
+            raise InputError(f"No rule of {run.rules} changes the plain text. Check `rules`.")
+        logger.info("A rule-made pair:\n  %s\n  %s", *example[0])
+        share, most = run.rule_made_share, (alone and run.max_rows) or len(plain)
+        count = len(batches) * share / (1 - share) if pairs else most / size
+        batches = replace(batches, rule_made=maker, rule_made_batches=max(1, round(count)))
+        label = f"rule-made from {len(plain):,} texts, by {run.rules}"
+        tally.sources[label] = batches.rule_made_batches * size
+    return Data(
+        Dataset.from_dict({"row": range(len(batches) * size)}),
+        Dataset.from_dict({"row": range(len(aside))}) if aside else None,
+        tally,
+        fingerprint([pairs, aside, plain, prompts, framer.words, spelt]),
+        depth,
+        texts={text for _, pair in pairs for text in pair} | {*plain},
+        trainer_options={
+            "batches": batches,
+            "settings": run,
+            "load_frozen": lambda: load_start(recipe, start, classifier=False),
+        },
+    )
+
+
+def with_term(load: Callable[[Recipe, Checkpoint], Data]) -> Callable[[Recipe, Checkpoint], Data]:
+    """A method's own data, and the term's as well if it has a weight."""
+
+    def load_both(recipe: Recipe, start: Checkpoint) -> Data:
+        if not sources_and_batch_size(recipe)[0]:
+            return load(recipe, start)
+        term, own = load_pairs(recipe, start), load(recipe, start)
+        logger.info("For the consistency term: %s", term.tally)
+        own.tally.sources.update(
+            {f"consistency term, {k}": n for k, n in term.tally.sources.items()}
+        )
+        return replace(
+            own,
+            fingerprint=fingerprint([own.fingerprint, term.fingerprint]),
+            depth=max(own.depth, term.depth),
+            texts=own.texts | term.texts,
+            trainer_options=term.trainer_options,
+        )
+
+    return load_both
+
+
+def corpus_groups(names: Sequence[str], settings: Settings) -> Iterator[list[str]]:
+    """Each corpus's names: one, or the two files that are its sides."""
+    names = [name for name in names if not name.startswith(PREFIX)]
+    while names:
+        count = 2 if are_sides(names[:2], settings) else 1
+        yield names[:count]
+        names = names[count:]
+
+
+def corpus_settings(recipe: Recipe) -> Settings:
+    columns = recipe.run.columns and list(map(str, recipe.run.columns))
+    return Settings("The recipe", labels=recipe.run.labels, columns=columns)
+
+
+def _corpora(names: Sequence[str], recipe: Recipe) -> Iterator[list[Named]]:
+    settings, presets = corpus_settings(recipe), published().keys()
+    groups = list(corpus_groups(names, settings))
+    for group in groups:
+        # Among files, a published corpus keeps its own columns and labels.
+        own = Settings("The recipe") if len(groups) > 1 and group[0] in presets else settings
+        for variety, corpus in load_varieties(replace(own, pairs=group), matched=True).items():
+            name = " ".join([*group, variety]).strip()
+            yield [
+                (name, (a.text, b.text)) for a, b in zip(corpus.first, corpus.second, strict=True)
+            ]
+
+
+def _reserve(
+    corpora: list[list[Named]], count: int, tally: Tally
+) -> tuple[list[Named], list[Named]]:
+    """The pairs that may be trained on, and the first corpus's first `count`."""
+    pairs, first = (
+        [pair for corpus in corpora for pair in corpus],
+        len(corpora[0]) if corpora else 0,
+    )
+    if corpora and count >= first:
+        raise InputError(
+            f"`reserved_rows` is {count}, which leaves none of the {first} pairs to train on. "
+            "Lower it."
+        )
+    tally.read, reserved = len(pairs), pairs[:count]
+    tally.dropped.update(["reserved"] * len(reserved))
+    pairs = _unless(pairs[count:], _repeats(reserved), "repeats a reserved or held-out text", tally)
+    return _unless(
+        pairs, lambda pair: pair[0] == pair[1], "identical on both sides", tally
+    ), reserved
+
+
+def _plain_texts(
+    names: Sequence[str], repeats: Callable[[Sequence[str]], bool], rng: random.Random
+) -> list[str]:
+    texts = []
+    for name in (name.removeprefix(PREFIX) for name in names if name.startswith(PREFIX)):
+        read = read_plain_text(name)
+        sample = rng.sample(read, min(len(read), MOST_TEXTS))
+        if not (kept := [text for text in sample if not repeats([text])]):
+            raise InputError(
+                f"{name} has no text to rewrite, apart from reserved ones. Name another."
+            )
+        logger.info("%s: passages are drawn from %d of its %d texts.", name, len(kept), len(read))
+        texts += kept
+    return texts
+
+
+def _repeats(unseen: list[Named]) -> Callable[[Sequence[str]], bool]:
+    """Corpora repeat texts, and a repeat would leak an unseen one into training."""
+    known = {digest(text) for _, pair in unseen for text in pair}
+    return lambda texts: any(digest(text) in known for text in texts)
+
+
+def _unless(
+    pairs: list[Named], faulty: Callable[[Pair], bool], reason: str, tally: Tally
+) -> list[Named]:
+    kept = [(name, pair) for name, pair in pairs if not faulty(pair)]
+    tally.dropped.update([reason] * (len(pairs) - len(kept)))
+    return kept
