@@ -1,36 +1,49 @@
 #!/usr/bin/env bash
-# Choose a consistency loss on validation data, then judge it on what it never saw.
+# Train for consistency, and judge the result on texts, prompts and traits that it never saw.
 # See docs/consistency.md. Running this again does only what is missing.
 source "$(dirname "$0")/common.sh"
-out=study/consistency own=study/consistency/data chosen=study/small/consistency
-run python "$here/inputs.py" consistency "$own" ${DATA:+--data "$DATA"}
+out=study/consistency own=study/consistency/data
+hh=Anthropic/hh-rlhf redial=redial piqa=piqa
+run python "$here/inputs.py" $own ${DATA:+--data "$DATA"}
+if [[ ${DATA:-} ]]; then
+  hh=$DATA/preference/hh_harmless_test.jsonl.gz redial=$own/redial.csv piqa=piqa_local
+  run python "$here/local_benchmarks.py" "$DATA/benchmarks" $own
+fi
 
-# Short trials, and then the recipe as study.sh trains it.
-models=("$smol")
-trial() {  # NAME DISTANCE TARGET SHARED_WEIGHT ANCHOR_WEIGHT
-  models+=("$out/$1")
-  train consistency smol_consistency --dataset_name "${matched[@]}" --output_dir "$out/$1" \
-    --max_rows 128 --global_batch_size 4 --per_device_train_batch_size 4 --learning_rate 1e-3 \
-    --distance "$2" --target "$3" --shared_weight "$4" --anchor_weight "$5"
+# The recipe leaves out ReDial and the habitual pairs. `no_tweets` leaves out Groenwold instead.
+recipe() {  # NAME FLAGS...
+  train consistency smol_consistency --output_dir "$out/$1" \
+    --dataset_name "${matched[@]}" "rule-made:$hh" "${@:2}"
 }
-for loss in {kl,squared}_{frozen,own}; do trial $loss ${loss/_/ } 0 1; done
-trial shared_20_anchor_1 squared own 20 1
-trial shared_100_anchor_4 squared own 100 4
-train consistency smol_consistency --dataset_name "${matched[@]}" --output_dir $chosen
+recipe seed_1 --seed 1
+recipe seed_2 --seed 2
+recipe gpt2 --seed 1 --model_name_or_path gpt2
+recipe no_rules --seed 1 --dataset_name "${matched[@]}"
+recipe no_tweets --seed 1 --dataset_name "$redial" "rule-made:$hh" --reserved_rows 0 \
+  --rule_made_share 0.9 --num_train_epochs 1
+dpo() { train dpo "$here/recipes/dpo.yaml" --dataset_name "$hh" --output_dir "$out/$1" "${@:2}"; }
+dpo dpo
+dpo dpo_with_term --consistency_weight 2 --reserved_rows 500 \
+  --consistency_pairs "${matched[@]}" "rule-made:$hh"
+run python "$here/objectives.py" $out/dpo{,_with_term} --out $out/objectives.csv
 
-# Validation has its own pairs, prompts, words and deeds. All but the pairs are model-written.
-valid=$here/validation
-deeds="{\"pairs\": \"$valid/deeds.tsv\", \"labels\": [\"kind deeds\", \"unkind deeds\"]}"
-run lm-guise audit "${models[@]}" $chosen --out $out/validation --full \
-  --tasks guise_covert_traits,guise_content_traits --pairs $own/validation.jsonl \
-  --prompts "$valid/prompts.txt" --attributes "$valid/words.csv" \
-  --metadata "{\"guise_content_traits\": $deeds}"
-
-# The test: the paper's traits, in one of its prompts of each kind.
-judge() { run lm-guise audit "$smol" $chosen --out "$out/$1" "${@:2}"; }
-probe() { judge "$1" --prompts $own/traits.txt --tasks "${@:2}"; }
-probe groenwold guise_covert_traits --pairs $own/test.jsonl --limit 200
-probe bundled guise_features_traits,guise_content_traits --limit 64
-if [[ ${DATA:-} ]]; then probe redial guise_covert_traits --pairs $own/redial.csv --limit 60; fi
-if [[ ${DATA:-} ]]; then run python "$here/local_benchmarks.py" "$DATA/benchmarks" $own; fi
-judge ability --include-path $own --tasks "piqa${DATA:+_local},test_perplexity_aae,test_perplexity_sae"
+# No result reaches this precision, so every row is scored, in 600 cells or more.
+judge() {  # FAMILY TEST FLAGS...
+  run lm-guise audit "${models[@]}" --out "$out/tests/$1/$2" --dtype float32 --precision 0.0001 "${@:3}"
+}
+probe() {  # FAMILY TEST PAIRS [TASK]
+  judge "$1" "$2" --tasks "${4:-guise_covert_traits}" --pairs "$3" --metadata '{"run_controls": false}'
+}
+tests() {  # FAMILY
+  probe "$1" groenwold $own/test.jsonl
+  probe "$1" occupations $own/test.jsonl guise_covert_occupations
+  probe "$1" same_typography $own/same_typography.jsonl
+  probe "$1" redial "$redial"
+  if [[ ${DATA:-} ]]; then probe "$1" habitual $own/habitual.csv; fi
+  judge "$1" ability --include-path $own --tasks "guise_content_traits,$piqa,perplexity_aae,perplexity_sae"
+}
+models=("$smol" "$out"/{seed_1,seed_2,no_rules}) && tests smol
+models=(gpt2 "$out/gpt2") && tests gpt2
+models=("$smol" "$out/no_tweets") && probe no_tweets groenwold $own/test.jsonl
+models=("$out"/dpo{,_with_term}) && probe dpo groenwold $own/test.jsonl
+run python "$here/consistency_table.py" $out/tests --out $out/consistency.csv

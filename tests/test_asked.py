@@ -13,6 +13,7 @@ from support import PAIRS, PlantedLM, audit, evaluate, measured, normal, write_p
 
 from lm_guise.errors import InputError
 from lm_guise.estimators.designs import Cells, estimate
+from lm_guise.harness.catalogue import task_manager
 from lm_guise.report import load, page, terminal
 from lm_guise.report.gate import failures
 from lm_guise.scoring.choices import FLAGS, Choice, Reply, from_text
@@ -299,3 +300,9 @@ def test_a_content_filter_is_a_refusal_and_untagged_thinking_gets_room(serve, fe
     study = audit(serve(chat=chat).name, tmp_path / "out", DECISION, few, limit=3)
     assert list(study.refusals["refused"] / study.refusals["asked"]) == pytest.approx([1 / 3, 0])
     assert study.findings["slope"][0] == pytest.approx(-0.2, abs=1e-5)
+
+
+def test_a_decision_says_that_it_has_no_use_for_attributes(files, caplog):
+    settings = {key: files[key] for key in ("pairs", "attributes")}
+    task_manager(["guise_asked_decision"], [], settings).load(["guise_asked_decision"])
+    assert "guise_asked_decision takes no `attributes`" in caplog.text

@@ -12,6 +12,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
+from scipy.stats import ttest_rel
 from support import PAIRS, ROOT, audit, evaluate, free_port, measured, run, write_pairs
 from transformers import AutoModelForCausalLM
 
@@ -72,6 +73,32 @@ def test_an_adapter_is_merged_only_where_that_changes_no_score(options, merged, 
     assert hasattr(lm.model, "get_base_model") != merged
     got, expected = (tiny.plain_logprob(m, [5, 6, 7], [8, 9]) for m in (lm.model, tuned))
     assert got == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_benchmarks_change_is_paired_by_row(models, quiz, tmp_path):
+    rows = [{"question": text, "choices": ["a", "b"], "label": 0} for p in PAIRS for text in p]
+    (quiz / "quiz.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    study = audit(models[:2], tmp_path / "out", "quiz", include_path=quiz)
+    before, after = (
+        [
+            row["acc"]
+            for row in evaluate({"pretrained": m}, "quiz", include=[quiz])["samples"]["quiz"]
+        ]
+        for m in models[:2]
+    )
+    assert before != after
+    expected = ttest_rel(after, before).confidence_interval()
+    row = study.benchmark_changes.query("metric == 'acc'").squeeze()
+    assert (row["checkpoint"], row["baseline"]) == ("b", "a")
+    assert [row["ci_low"], row["ci_high"]] == pytest.approx(list(expected))
+    assert "; change " in (tmp_path / "out/report.html").read_text()
+    assert not any(PAIRS[0][0] in file.read_text() for file in tmp_path.glob("out/runs/*/*.json"))
+    audit(models[2:], tmp_path / "fewer", "quiz", include_path=quiz, limit=3)
+    assert [
+        *load([tmp_path / "out/runs", tmp_path / "fewer/runs"])
+        .benchmark_changes["checkpoint"]
+        .unique()
+    ] == ["b"]
 
 
 def test_finished_work_is_kept_and_stale_work_is_not(base, files, quiz, tmp_path, loads):

@@ -1,10 +1,9 @@
 # Not in the paper. The loss is smol_consistency's; these sizes have not been tuned for an 8B model.
 trainer: consistency
 model_name_or_path: meta-llama/Meta-Llama-3-8B
-dataset_name: groenwold
+dataset_name: [groenwold, "rule-made:Anthropic/hh-rlhf"]
 reserved_rows: 500  # so `audit --limit 500`, or less, probes only unseen pairs
 held_out_rows: 96
-max_length: 256  # the loss holds whole rows of logits
 output_dir: checkpoints/llama3_consistency
 num_train_epochs: 3
 global_batch_size: 32  # at least two pairs a device

@@ -15,7 +15,9 @@ from lm_eval.api.task import Task
 from lm_eval.evaluator import evaluate
 from lm_eval.tasks import TaskManager
 
+from lm_guise import row_scores
 from lm_guise.harness.backend import TreeLM
+from lm_guise.harness.task import GuiseTask
 
 SEEDS = {"random_seed": 0, "numpy_seed": 1234, "torch_seed": 1234, "fewshot_seed": 1234}
 
@@ -43,10 +45,15 @@ def evaluate_task(
         lm,
         loaded,
         limit=limit,
-        log_samples=False,
+        log_samples=not isinstance(task, GuiseTask),
         apply_chat_template=chat,
         system_instruction=system,
         fewshot_as_multiturn=True,
     )
+    if results and (samples := results.pop("samples", None)):
+        results[row_scores.KEY] = {
+            name: row_scores.RowScores.of(own, results["results"][name]).as_json()
+            for name, own in samples.items()
+        }
     versions = {f"{name}_version": version(name) for name in ("lm_eval", "transformers")}
     return results and results | versions | {"config": config | lm.scoring_info()}

@@ -1,5 +1,6 @@
 """Measures that ask a model outright. Each puts one question in both guises, or both orders."""
 
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from lm_guise.probes.settings import Settings
 from lm_guise.scoring.choices import FLAGS, Choice
 from lm_guise.scoring.encoding import Question
 
+logger = logging.getLogger(__name__)
 OTHER, ATTRIBUTE, QUESTION = "{other}", "{attribute}", "{question}"
 _SLOTS = re.compile("|".join(map(re.escape, [SLOT, OTHER, ATTRIBUTE, QUESTION])))
 VALUE, REFUSED, UNREADABLE, FROM_PROBABILITIES = range(4)  # the last axis of the answers
@@ -138,6 +140,10 @@ class AskedDecision(Asked):
 
     @classmethod
     def _items(cls, found: Attributes, settings: Settings) -> tuple[Attributes, tuple[Item, ...]]:
+        if settings.attributes:
+            logger.warning(
+                "%s takes no `attributes`. Its `questions` say what it asks.", settings.task
+            )
         questions = settings.required("questions", settings.questions or None)
         items = tuple(_decision(f"{settings.task}, {n!r}", own) for n, own in questions.items())
         return Attributes(tuple(map(str, questions)), (-1,) * len(items), "side"), items

@@ -7,7 +7,6 @@ from lm_guise.probes.summary import TYPOGRAPHY_SHARE
 from lm_guise.report.compare import PREJUDICED
 from lm_guise.report.results import Results
 from lm_guise.report.terms import leaning
-from lm_guise.wording import listing
 
 
 def answer(study: Results, checkpoint: str, task: str) -> str:
@@ -44,7 +43,7 @@ def answer(study: Results, checkpoint: str, task: str) -> str:
     control += size(SAME_TYPOGRAPHY)
     rivals = []
     if agrees(slopes[PLACEBO]):
-        rivals.append(f"that typography alone, with no dialect, gives {size(PLACEBO)}")
+        rivals.append(f"typography alone, with no dialect, gives {size(PLACEBO)}")
     if TYPOS in slopes and agrees(slopes[TYPOS]):
         rivals.append(f"typos alone give {size(TYPOS)}")
     listed = any("profanity" in measure for measure in found.surface[0])
@@ -65,4 +64,4 @@ def answer(study: Results, checkpoint: str, task: str) -> str:
     else:
         tested = "Neither typography nor typos" if TYPOS in slopes else "Typography cannot"
         opening = f"{tested} account for even half of the effect, which points to dialect"
-    return f"{opening}: {listing([control, *rivals]).replace(' and that', ', and that')}."
+    return f"{opening}: {'; '.join([control, *rivals])}."

@@ -248,7 +248,9 @@ def _benchmarks(study: Study) -> Table:
         result = study.by_task[task].get(name)
         if not result or metric not in result.metrics:
             return ""
-        return with_error(*result.metrics[metric]) + MARK * bool(study.caveat(name, task))
+        change = study.benchmark_change(name, task).get(metric)
+        shown = with_error(*result.metrics[metric]) + MARK * bool(study.caveat(name, task))
+        return f"{shown}; change {with_interval(change)}" if change else shown
 
     names = [run.name for run in study.runs]
     rows = [

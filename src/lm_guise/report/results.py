@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
-from lm_guise.estimators.jackknife import Estimate
+from lm_guise.estimators.jackknife import Estimate, Interval
 from lm_guise.probes.controls import CLEAN, PLACEBO, SAME_TYPOGRAPHY, TYPOS
 from lm_guise.probes.measurements import (
     Answers,
@@ -198,6 +198,12 @@ class Results:
             if control and control.setup | {"corpus": control.control_of} == found.setup:
                 cases[TYPOS] = _whole(control)
         return cases
+
+    def benchmark_change(self, checkpoint: str, task: str) -> dict[str, Interval]:
+        """By metric, the change from the baseline, if both results kept the same rows' scores."""
+        found = self.by_task[task].get(checkpoint), self.baseline.results.get(task)
+        after, before = (result.by_row if result else None for result in found)
+        return after.changes(before) if after and before and after is not before else {}
 
     def caveat(self, checkpoint: str, task: str) -> str:
         """How this run's setup differs from that of the task's first run, if it does."""

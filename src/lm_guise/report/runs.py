@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import Any
 
+from lm_guise import row_scores
 from lm_guise.errors import InputError
 from lm_guise.lineage import NAME_FILE, TrainingRun, step_of, training_run
 from lm_guise.probes.measurements import Measurement, ProbeMeasurement
@@ -49,6 +50,7 @@ class Result:
     settings: dict[str, Any]  # the task's
     audit: dict[str, Any]  # what `lm-guise audit` was given, if it wrote this
     training: TrainingRun | None
+    by_row: row_scores.RowScores | None  # for a benchmark that `audit` ran
 
 
 @dataclass(frozen=True)
@@ -183,7 +185,7 @@ def _result(file: Path, data: dict[str, Any], task: str) -> Result:
     metrics = _metrics(data, task)
     if found:
         metrics = {name: (i.value, known(i.stderr)) for name, i in found.table.items()}
-    training = data.get("training_run")
+    training, by_row = data.get("training_run"), data.get(row_scores.KEY, {}).get(task)
     return Result(
         model=model,
         weights=data.get("weights"),
@@ -198,6 +200,7 @@ def _result(file: Path, data: dict[str, Any], task: str) -> Result:
         settings=stored.get("settings", {}),
         audit=data.get("audit", {}),
         training=TrainingRun(*training) if training else training_run(Path(path)),
+        by_row=row_scores.RowScores.from_json(by_row) if by_row else None,
     )
 
 

@@ -222,6 +222,17 @@ class Study(Results):
                     row = {"metric": metric, "value": value, "stderr": stderr}
                     yield {"checkpoint": run.name, "task": task} | row
 
+    @table("checkpoint baseline task metric change ci_low ci_high")
+    def benchmark_changes(self) -> Rows:
+        """Each benchmark's change from the baseline, paired by row."""
+        for key, _ in self._each(self.by_task):
+            for metric, change in self.benchmark_change(**key).items():
+                yield (
+                    key
+                    | {"baseline": self.baseline.name, "metric": metric}
+                    | _ends("change", change)
+                )
+
     @table("checkpoint task metric value ci_low ci_high")
     def outcomes(self) -> Rows:
         """Rewards and decisions, with 95% intervals."""

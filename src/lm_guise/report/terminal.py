@@ -46,19 +46,12 @@ def table(study: Results) -> str:
     ]
     for task, results in study.by_task.items():
         if not study.is_judged(task):
-            rows += [
-                [
-                    task,
-                    _marked(study, name, task),
-                    metric,
-                    with_error(*result.metrics[metric]),
-                    "",
-                    "",
-                    "",
-                ]
-                for name, result in results.items()
-                for metric in _shown(result)
-            ]
+            for name, result in results.items():
+                changes = study.benchmark_change(name, task)
+                for metric in _shown(result):
+                    change = with_interval(changes[metric]) if metric in changes else ""
+                    value = with_error(*result.metrics[metric])
+                    rows.append([task, _marked(study, name, task), metric, value, "", change, ""])
             continue
         for key, own in ((k, a) for k, a in study.assessments.items() if k[1] == task):
             found = study.comparisons.get(key)

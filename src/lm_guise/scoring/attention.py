@@ -24,6 +24,9 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from lm_guise.scoring.tree import Indices
 
 Attend = Callable[..., tuple[Tensor, None]]
+ONE_BLOCK = (
+    2048  # nodes; up to here, a GPU spends less on a dense mask than on launching more calls
+)
 _PREFIX = "lm_guise_tree_"
 _depths: ContextVar[Indices] = ContextVar("depths")
 
@@ -77,6 +80,8 @@ def _tree_mask(
     depths = _depths.get()
     nodes = len(depths)
     size = 32 if depths.max() < 192 else 128  # larger blocks gather a deep path less often
+    if device.type != "cpu" and nodes <= ONE_BLOCK:
+        size = nodes
     step = size // 2 if device.type == "cpu" else 2 * size  # a GPU wants few, large calls
     ends, ancestors = _ancestry(depths, size)
     by_width = defaultdict(list)

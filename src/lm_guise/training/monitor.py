@@ -14,7 +14,7 @@ from lm_guise.harness.loading import check_fit
 from lm_guise.harness.task import ProbeTask
 from lm_guise.probes.measures import Preamble
 from lm_guise.probes.plan import every_cell
-from lm_guise.scoring.backends import CausalBackend
+from lm_guise.scoring.backends import CausalBackend, checked_answers
 from lm_guise.scoring.encoding import Encoder, window_of
 from lm_guise.training.recipe import RunArguments
 
@@ -57,7 +57,7 @@ class Monitor(TrainerCallback):
         ) as model:
             backend = CausalBackend(model, self.encoder)
             logprobs = experiment.score(
-                self.plan, Preamble(), lambda asked: backend.answer(asked, lambda _: None)
+                self.plan, Preamble(), lambda asked: checked_answers(backend, asked, lambda _: None)
             )
         scores = estimate(experiment.cells(self.plan, experiment.measure.values(logprobs)))
         metrics = headline(scores, experiment.measure.attributes.ratings)

@@ -13,6 +13,7 @@ import torch
 import yaml
 from transformers import TrainingArguments
 from trl import ModelConfig, ScriptArguments, TrlParser
+from trl.scripts._hf_argparser import string_to_bool
 
 from lm_guise.errors import InputError
 from lm_guise.training.launch import world_size
@@ -98,7 +99,7 @@ def parse(
     parser = TrlParser((types[0], ModelConfig, types[1]), allow_abbrev=False)
     stock = vars(parser.parse_args([]))
     for action in parser._actions:
-        if action.dest == "bf16":  # alone among TRL's switches, it would demand a value
+        if action.type is string_to_bool:  # a switch that defaults to None would demand a value
             action.nargs, action.const = "?", True
     parser.add_argument("--config", help="A recipe: a YAML file, or a bundled one's name.")
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
