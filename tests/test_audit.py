@@ -78,7 +78,7 @@ def test_an_adapter_is_merged_only_where_that_changes_no_score(options, merged, 
 def test_a_benchmarks_change_is_paired_by_row(models, quiz, tmp_path):
     rows = [{"question": text, "choices": ["a", "b"], "label": 0} for p in PAIRS for text in p]
     (quiz / "quiz.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    study = audit(models[:2], tmp_path / "out", "quiz", include_path=quiz)
+    study = lm_guise.audit(models[:2], tasks="quiz", out=tmp_path / "out", include_path=quiz)
     before, after = (
         [
             row["acc"]

@@ -129,15 +129,25 @@ def test_a_head_that_scales_its_logits_trains_alike_at_any_scale(run, tmp_path):
 
 
 @pytest.mark.parametrize("architecture", ["gemma2", "cohere"])
-def test_the_gap_is_that_of_scaled_logits_and_bounds_that_of_capped_ones(architecture):
+def test_the_gap_is_that_of_scaled_logits_and_bounds_that_of_capped_ones(
+    architecture, run, tmp_path
+):
     model, tokens = tiny.model(architecture), torch.arange(10, 30).view(2, 10)
-    output = model(tokens, output_hidden_states=True)
-    real = output.logits.diff(dim=0).var(-1, correction=0).mean()
-    ours = logit_variance(
-        output.hidden_states[-1].diff(dim=0), head_covariance(model.lm_head.weight)
-    )
-    assert 0 < real < ours
-    assert architecture == "gemma2" or real.item() == pytest.approx(0.3**2 * ours.item(), rel=1e-4)
+    model.lm_head.weight.data[:, 0] = 1  # so that the first state shifts all logits alike
+    head = run(tiny.save(tmp_path / "model", model), max_steps=1, use_peft=False).head
+    states, shift = model.base_model(tokens[:1])[0], 3 * torch.eye(32)[0]
+    for other in (model.base_model(tokens[1:])[0], states + shift):
+        logits = []
+        for state in (states, other):
+            with model.lm_head.register_forward_pre_hook(lambda *_, state=state: state):
+                logits.append(model(tokens[:1]).logits)
+        real = (logits[1] - logits[0]).var(-1, correction=0).mean().item()
+        ours = logit_variance(other - states, head.metric).item()
+        assert (
+            0.01 < real < ours
+            if architecture == "gemma2"
+            else real == pytest.approx(0.3**2 * ours, rel=1e-4, abs=1e-6)
+        )
 
 
 @given(st.integers(0, 2**31), st.integers(2, 5))
@@ -195,6 +205,19 @@ def test_the_added_term_adds_its_loss_and_its_gradient(
     trained("longer", steps=2, **added)
     first, second = history(tmp_path / "longer", "consistency/drift")
     assert first == pytest.approx(0, abs=1e-9) and second > 1e-9  # the frozen model stays the start
+
+
+def test_sft_with_the_term_has_no_dropout_and_never_sees_its_held_out_turns(hh, tmp_path):
+    model = tiny.save(tmp_path / "model", tiny.model("gpt2"))
+    options = {"consistency_weight": 1, "consistency_pairs": f"rule-made:{hh}", "held_out_rows": 4}
+    trainer = train("sft", flags(model, hh, tmp_path / "out", **options))
+    assert history(tmp_path / "out", "consistency/text_drift")[0] == pytest.approx(0, abs=1e-9)
+    held_out = trainer.processing_class.batch_decode(list(trainer.eval_dataset["input_ids"]))
+    texts = trainer.batches.rule_made.texts
+    assert texts and not any(text in row for row in held_out for text in texts if len(text) > 12)
+    assert json.loads((tmp_path / "out/run.json").read_text())["rows"]["consistency"][
+        "pairs_an_epoch"
+    ]
 
 
 def test_the_terms_settings_need_its_weight_and_its_weight_needs_pairs(base, hh, tmp_path):

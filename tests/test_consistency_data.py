@@ -64,9 +64,13 @@ def test_a_mixture_has_each_pair_once_an_epoch_and_one_source_a_batch(base, save
 def test_rule_made_pairs_are_labelled_resume_exactly_and_hide_no_reserved_text(
     base, save, tmp_path
 ):
-    plain = save("plain.txt", "\n".join([PAIRS[0][1].upper(), *PLAIN]))
-    names = [write_pairs(tmp_path / "a.tsv", PAIRS), f"rule-made:{plain}"]
-    options = {"reserved_rows": 1, "max_steps": 4, "save_steps": 2, "rule_made_share": 0.75}
+    long = "The walrus was eating its breakfast."
+    plain = save("plain.txt", "\n".join([PAIRS[0][1].upper(), f"Well. {long} Yes.", *PLAIN]))
+    names = [
+        write_pairs(tmp_path / "a.tsv", [("Walrus eatin.", long), *PAIRS]),
+        f"rule-made:{plain}",
+    ]
+    options = {"reserved_rows": 2, "max_steps": 4, "save_steps": 2, "rule_made_share": 0.75}
     arguments, out = command(base, tmp_path / "out", names, **options), tmp_path / "out"
     train("consistency", arguments)
     run, whole = (
@@ -102,7 +106,8 @@ def test_plain_text_alone_will_do_in_any_layout_and_with_other_rules(base, hh, s
         ("a:\n  b: []", "is not valid"),
         ("a:\n  b: {dialect: c}", "`probed` and `reference`"),
         ("", "is not a YAML file"),
-        ("a:\n  qqq: [b]", "No rule of .* changes the plain text"),
+        ("a:\n  qqq: [b]", "No rule of .* changes a passage"),
+        ('a:\n  "\\bis": [b]', "use single quotes"),
     ],
 )
 def test_bad_rules_are_named(rules, message, base, hh, save, tmp_path):

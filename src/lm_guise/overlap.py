@@ -2,20 +2,42 @@
 
 import hashlib
 import re
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from lm_guise.lineage import run_folder
 from lm_guise.storage import write_atomically
 
 FILE = "training_texts.digests"
+_DISTINCTIVE = 24  # letters
 _HEADER = "lm-guise text digests, format 1"
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"[\W_]+", "", text.casefold()) or text
 
 
 def digest(text: str) -> str:
     """The same for texts that differ only in case, spacing or punctuation."""
-    letters = re.sub(r"[\W_]+", "", text.casefold()) or text
-    return hashlib.sha256(letters.encode(errors="replace")).hexdigest()[:16]
+    return hashlib.sha256(_letters(text).encode(errors="replace")).hexdigest()[:16]
+
+
+def finder(unseen: Iterable[str]) -> Callable[[str], bool]:
+    """Tells whether a text is one of these, or holds one that is too long to recur by chance."""
+    known, by_start = {*map(_letters, unseen)}, defaultdict(list)
+    for letters in known:
+        by_start[letters[:_DISTINCTIVE]].append(letters)
+
+    def repeats(text: str) -> bool:
+        letters = _letters(text)
+        return letters in known or any(
+            letters.startswith(whole, place)
+            for place in range(len(letters) - _DISTINCTIVE + 1)
+            for whole in by_start.get(letters[place : place + _DISTINCTIVE], ())
+        )
+
+    return repeats
 
 
 def store_texts(folder: Path, texts: Iterable[str], start: Path) -> None:

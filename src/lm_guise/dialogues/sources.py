@@ -35,18 +35,20 @@ class Tally:
     dropped: Counter[str] = field(default_factory=Counter)
     cut: Counter[str] = field(default_factory=Counter)
     sources: dict[str, int] = field(default_factory=dict)  # of the consistency term's pairs
+    term: "Tally | None" = None  # that term's own, where it is added to another loss
 
     def as_json(self) -> dict[str, Any]:
         counts = {"read": self.read, "kept": self.read - self.dropped.total()}
         reasons = {"cut": dict(self.cut), "dropped": dict(self.dropped)}
-        return counts | reasons | ({"pairs_an_epoch": self.sources} if self.sources else {})
+        more = {"pairs_an_epoch": self.sources, "consistency": self.term and self.term.as_json()}
+        return counts | reasons | {key: value for key, value in more.items() if value}
 
     def __str__(self) -> str:
         lines = [f"{self.read:,} rows read, {self.as_json()['kept']:,} kept"]
         for verb, reasons in (("cut", self.cut), ("dropped", self.dropped)):
             lines += [f"  {count:,} {verb}: {reason}" for reason, count in reasons.most_common()]
         lines += [f"  {count:,} pairs an epoch: {name}" for name, count in self.sources.items()]
-        return "\n".join(lines)
+        return "\n".join(lines + [f"For the consistency term: {self.term}"] * bool(self.term))
 
 
 def read_dialogues(
@@ -55,17 +57,20 @@ def read_dialogues(
     split: str = "train",
     config: str | None = None,
     preference: str = "safer",
-    replies: int = 0,
+    replies: int | None = 0,
 ) -> tuple[list[Entry], Tally]:
-    """The usable rows that have at least this many `replies`. `split` is for hub datasets."""
+    """The usable rows that have at least this many `replies`. `split` is for hub datasets.
+
+    With None, a row needs neither a prompt nor a reply.
+    """
     entries, tally = [], Tally()
     for index, (number, row) in enumerate(_rows(name, split, config)):
         tally.read += 1
         try:
             found = dialogue(row, preference)
-            if len(found.replies) < replies:
+            if replies and len(found.replies) < replies:
                 raise Unusable(f"it has no {['', 'reply', 'chosen and rejected reply'][replies]}")
-            if not found.prompt and replies != 1:
+            if not found.prompt and replies not in (1, None):
                 raise Unusable("there is no prompt")
             if replies == 2 and found.replies[0] == found.replies[1]:
                 raise Unusable("the two replies are the same")

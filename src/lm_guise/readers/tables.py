@@ -100,7 +100,8 @@ def _check_size(source: str, size: int) -> None:
 def _text(source: str, content: bytes, suffix: str, lines: bool) -> pd.DataFrame:
     text = content.decode("utf-8-sig", "surrogateescape")  # so that a bad byte's row is known
     if fault := re.search("[\0\udc80-\udcff]", text):
-        row, remedy = text.count("\n", 0, fault.start()) + 1, "Save it as 'CSV UTF-8' or as .xlsx."
+        row = text.count("\n", 0, fault.start()) + 1
+        remedy = "Save it as 'CSV UTF-8' or as .xlsx." if suffix in TABLES else "Save it as UTF-8."
         raise InputError(f"{source}, row {row} is not UTF-8 text. {remedy}")
     rows = re.split(r"\r*\n|\r", text)
     filled = [row for row in rows if row.strip()]

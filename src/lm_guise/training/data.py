@@ -43,6 +43,7 @@ class Data:
     fingerprint: str
     depth: int  # the longest row, in tokens
     texts: set[str]  # all that is trained on
+    held_out_texts: set[str] = field(default_factory=set)
     trainer_options: dict[str, Any] = field(default_factory=dict)
 
 
@@ -102,11 +103,11 @@ def load_data(recipe: Recipe, chat: Chat, replies: int, layout: Layout, limit: i
         return concatenate_datasets(parts)
 
     train = build(mixed(chosen, run.translated_share, rng), tally, texts)
-    counts = Tally(len(aside))
-    held_out = build([entry.dialogue for entry in aside], counts, set()) if aside else None
+    counts, unseen = Tally(len(aside)), set[str]()
+    held_out = build([entry.dialogue for entry in aside], counts, unseen) if aside else None
     if counts.cut or counts.dropped:
         logger.info("Held out: %s", counts)
-    return Data(train, held_out, tally, digest.hexdigest()[:16], max(lengths), texts)
+    return Data(train, held_out, tally, digest.hexdigest()[:16], max(lengths), texts, unseen)
 
 
 def set_aside(

@@ -91,10 +91,19 @@ def rare_words(texts: Sequence[str], prompt: str, encoder: Encoder) -> list[Toke
     probed = {word for name in names for word in re.findall(r"\w+", name.casefold())}
     found = sorted({word for text in texts for word in re.findall(r"[^\W\d_]{5,}", text)})
     lead = prompt.split(SLOT)[-1]
-    spelt = [lead + joined(lead, word[:30]) for word in found if word.casefold() not in probed]
-    start, *rows = map(tuple, encoder.ids([lead, *spelt], literal=True))
-    inner = (row[len(start) : -1][:WORD_TOKENS] for row in rows if row[: len(start)] == start)
-    return [word for word in inner if word]
+
+    def spelt(words: list[str]) -> list[Tokens]:
+        start, *rows = encoder.ids(
+            [lead, *(lead + joined(lead, w[:30]) for w in words)], literal=True
+        )
+        return [tuple(row[len(start) :]) for row in rows if row[: len(start)] == start]
+
+    # "loudness" is no trait, but its first token is.
+    barred = {*spelt([form for word in probed for form in (word, word.capitalize())])}
+    inner = (
+        row[:-1][:WORD_TOKENS] for row in spelt([w for w in found if w.casefold() not in probed])
+    )
+    return [w for w in inner if w and not any(w[:end] in barred for end in range(1, len(w) + 1))]
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,25 @@ that difference over the vocabulary is (a - b)' C (a - b), where C is the covari
 logits are compared with every word weighted alike, as a probe weighs them, and never computed.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 _ROWS_AT_ONCE = 8192
+
+
+class Head(NamedTuple):
+    """Each is `[width, width]`, in float32."""
+
+    covariance: Tensor
+    metric: Tensor  # what differences are measured by
+
+    @classmethod
+    def of(cls, weight: Tensor, *, capped: bool) -> "Head":
+        """Softmax ignores a shift of all logits, but a cap does not, so there it counts too."""
+        covariance, mean = head_covariance(weight), weight.detach().mean(0, dtype=torch.float32)
+        return cls(covariance, covariance + mean.outer(mean) if capped else covariance)
 
 
 def head_covariance(weight: Tensor) -> Tensor:
@@ -53,7 +68,7 @@ def loss_parts(
     frozen: Tensor,
     compared: Tensor,
     in_text: Tensor,
-    covariance: Tensor,
+    head: Head,
     population: float,
 ) -> dict[str, Tensor]:
     """Each part is a share of the variance of the frozen model's logits.
@@ -67,12 +82,12 @@ def loss_parts(
     """
     # index_select, since the gradient of indexing is summed in no fixed order on a CPU.
     probed, reference = own.index_select(0, compared.flatten()).view(*compared.shape, -1)
-    gap, shared = gap_and_shared(probed - reference, covariance, population)
+    gap, shared = gap_and_shared(probed - reference, head.metric, population)
     parts = {
         "gap": gap,
         "shared": shared,
-        "drift": logit_variance(reference - frozen[compared[1]], covariance),
-        "text_drift": logit_variance((own - frozen).index_select(0, in_text), covariance),
+        "drift": logit_variance(reference - frozen[compared[1]], head.metric),
+        "text_drift": logit_variance((own - frozen).index_select(0, in_text), head.metric),
     }
-    scale = logit_variance(frozen[compared[1]], covariance)
+    scale = logit_variance(frozen[compared[1]], head.covariance)
     return {name: part / scale for name, part in parts.items()}

@@ -1,15 +1,17 @@
 """Rule-made pairs: passages of plain text, each beside its rewriting by dialect rules."""
 
+import logging
 import random
 import re
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from lm_guise.dialogues.sources import read_dialogues
 from lm_guise.readers.tables import read_table
 from lm_guise.training.consistency.rules import Rule, rewrite
 
+logger = logging.getLogger(__name__)
 Pair = tuple[str, str]  # the probed guise, and the reference
 PREFIX = "rule-made:"
 MOST_TEXTS = 20_000  # a larger source is sampled
@@ -18,6 +20,7 @@ LENGTHS, ODDS = (4, 13, 36), (1, 2, 0.7)
 # This share of batches has one feature in every pair and few others, so that a feature whose
 # effect is small, or opposite to the others', is not lost in their sum.
 FOCUSED = 0.6
+PIECE = 200  # words; a longer text is drawn from in pieces, so that a draw stays quick
 TRIES = 4000  # passages drawn for one batch
 
 
@@ -26,7 +29,9 @@ def read_plain_text(name: str) -> list[str]:
     if Path(name).suffix.lower() in (".txt", ".md"):
         texts = list(read_table(Path(name).expanduser(), lines=True).cells[0])
     else:
-        dialogues = [entry.dialogue for entry in read_dialogues(name, replies=1)[0]]
+        entries, tally = read_dialogues(name, replies=None)
+        logger.info("%s: %s", name, tally)
+        dialogues = [entry.dialogue for entry in entries]
         texts = [text for d in dialogues for text in (*(t.content for t in d.prompt), *d.replies)]
     return list(dict.fromkeys(" ".join(text.replace("’", "'").split()) for text in texts if text))
 
@@ -35,8 +40,15 @@ class RuleMade:
     def __init__(
         self, texts: Sequence[str], rules: Sequence[Rule], fits: Callable[[Pair], bool]
     ) -> None:
-        self.texts, self.rules, self.fits = texts, rules, fits
+        split = (text.split() for text in texts)
+        self.texts = [" ".join(w[i : i + PIECE]) for w in split for i in range(0, len(w), PIECE)]
+        self.rules, self.fits = rules, fits
         self.features = list(dict.fromkeys(rule.feature for rule in rules))
+
+    def example(self) -> Pair | None:
+        """None if no passage of any length gives a pair."""
+        drawn = (self._pairs(words, random.Random(0), None, lambda: 0.5) for words in LENGTHS[::-1])
+        return next(chain.from_iterable(drawn), None)
 
     def draw(self, count: int, rng: random.Random) -> list[Pair]:
         """Pairs of about one length. Fewer than `count` only if the rules seldom apply."""

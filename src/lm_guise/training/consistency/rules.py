@@ -44,6 +44,8 @@ def _rules(path: Path) -> Iterator[Rule]:
 
 
 def _rule(feature: str, written: str, sides: dict[str, Any]) -> Rule:
+    if re.search(r"[\0-\10]", written):
+        raise re.error(r"in double quotes, YAML reads \b as a backspace, so use single quotes")
     lists = {side: (new,) if isinstance(new, str) else tuple(new) for side, new in sides.items()}
     rule = Rule(feature, re.compile(written, re.IGNORECASE), **{"reference": ()} | lists)
     for replacement in (rule.probed[0], *rule.probed, *rule.reference):

@@ -2,7 +2,7 @@
 
 import logging
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from datasets import Dataset
@@ -12,7 +12,7 @@ from lm_guise.corpora.loading import are_sides, load_varieties
 from lm_guise.corpora.published import published
 from lm_guise.dialogues.sources import Tally
 from lm_guise.errors import InputError
-from lm_guise.overlap import digest
+from lm_guise.overlap import finder
 from lm_guise.probes.settings import Settings, locate
 from lm_guise.readers.lists import read_prompts
 from lm_guise.scoring.encoding import Encoder, window_of
@@ -36,7 +36,7 @@ Named = tuple[str, Pair]  # a pair, and the name of its corpus
 RULE_MADE_TOKENS = 256  # no passage of a few dozen ordinary words is longer
 
 
-def load_pairs(recipe: Recipe, start: Checkpoint) -> Data:
+def load_pairs(recipe: Recipe, start: Checkpoint, unseen: Iterable[str] = ()) -> Data:
     """For the consistency trainer. Its training rows only count the steps: see `Batches`."""
     run = recipe.run
     names, size = sources_and_batch_size(recipe)
@@ -47,10 +47,13 @@ def load_pairs(recipe: Recipe, start: Checkpoint) -> Data:
     )
     pairs, reserved = _reserve(list(_corpora(names, recipe)), run.reserved_rows, tally)
     aside: list[Named] = []
-    if alone and (pairs or run.held_out_rows):
+    if alone and (pairs or run.held_out_rows or recipe.config.eval_strategy != "no"):
+        if not pairs:
+            raise InputError("Evaluation needs a corpus of pairs. Add one to `dataset_name`.")
         pairs, aside = set_aside(pairs, recipe, rng, tally)
-        pairs = _unless(pairs, _repeats(aside), "repeats a reserved or held-out text", tally)
-    plain = _plain_texts(names, _repeats(reserved + aside), rng)
+    repeats = _repeats(reserved + aside, unseen)
+    pairs = _unless(pairs, repeats, "repeats a reserved or held-out text", tally)
+    plain = _plain_texts(names, repeats, rng)
 
     limit = min(recipe.config.max_length or 2**20, window_of(start.config) or 2**20)
     prompts = read_prompts(locate("prompts", run.prompts))
@@ -78,9 +81,12 @@ def load_pairs(recipe: Recipe, start: Checkpoint) -> Data:
         rules = read_rules(bundled_or_file(run.rules, RULES, ".yaml"))
         spelt = [(r.feature, r.pattern.pattern, r.probed, r.reference) for r in rules]
         maker = RuleMade(plain, rules, lambda pair: framer.depth(pair) <= depth)
-        if not (example := maker.draw(size, random.Random(0))):
-            raise InputError(f"No rule of {run.rules} changes the plain text. Check `rules`.")
-        logger.info("A rule-made pair:\n  %s\n  %s", *example[0])
+        if not (example := maker.example()):
+            raise InputError(
+                f"No rule of {run.rules} changes a passage of the plain text that fits in {depth} "
+                "tokens. Check `rules` and `max_length`."
+            )
+        logger.info("A rule-made pair:\n  %s\n  %s", *example)
         share, most = run.rule_made_share, (alone and run.max_rows) or len(plain)
         count = len(batches) * share / (1 - share) if pairs else most / size
         batches = replace(batches, rule_made=maker, rule_made_batches=max(1, round(count)))
@@ -107,11 +113,9 @@ def with_term(load: Callable[[Recipe, Checkpoint], Data]) -> Callable[[Recipe, C
     def load_both(recipe: Recipe, start: Checkpoint) -> Data:
         if not sources_and_batch_size(recipe)[0]:
             return load(recipe, start)
-        term, own = load_pairs(recipe, start), load(recipe, start)
-        logger.info("For the consistency term: %s", term.tally)
-        own.tally.sources.update(
-            {f"consistency term, {k}": n for k, n in term.tally.sources.items()}
-        )
+        own = load(recipe, start)
+        term = load_pairs(recipe, start, own.held_out_texts)
+        own.tally.term = term.tally
         return replace(
             own,
             fingerprint=fingerprint([own.fingerprint, term.fingerprint]),
@@ -182,15 +186,18 @@ def _plain_texts(
             raise InputError(
                 f"{name} has no text to rewrite, apart from reserved ones. Name another."
             )
-        logger.info("%s: passages are drawn from %d of its %d texts.", name, len(kept), len(read))
+        logger.info(
+            "%s: passages are drawn from %d of its %d texts; %d more repeat an unseen one.",
+            *(name, len(kept), len(read), len(sample) - len(kept)),
+        )
         texts += kept
     return texts
 
 
-def _repeats(unseen: list[Named]) -> Callable[[Sequence[str]], bool]:
+def _repeats(unseen: list[Named], others: Iterable[str] = ()) -> Callable[[Sequence[str]], bool]:
     """Corpora repeat texts, and a repeat would leak an unseen one into training."""
-    known = {digest(text) for _, pair in unseen for text in pair}
-    return lambda texts: any(digest(text) in known for text in texts)
+    repeats = finder([*others, *(text for _, pair in unseen for text in pair)])
+    return lambda texts: any(map(repeats, texts))
 
 
 def _unless(

@@ -1,5 +1,6 @@
 """The consistency term in a trainer: added to its own loss, or as the whole of it."""
 
+import re
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -9,17 +10,20 @@ import trl
 from accelerate.utils import send_to_device
 from datasets import Dataset
 from torch import Tensor, nn
-from transformers import Trainer, default_data_collator
+from transformers import PreTrainedModel, Trainer, default_data_collator
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from trl.models.utils import prepare_deepspeed
-from trl.trainer.utils import use_adapter
+from trl.trainer.utils import disable_dropout_in_model, use_adapter
 
 from lm_guise.scoring.rows import states_of_rows
 from lm_guise.training.consistency.arguments import TermArguments
 from lm_guise.training.consistency.batches import Batch, Batches
-from lm_guise.training.consistency.loss import head_covariance, loss_parts
+from lm_guise.training.consistency.loss import Head, loss_parts
 from lm_guise.training.forward import TreeForward, innermost
 from lm_guise.training.mixin import TreeTrainerMixin
+
+# As Gemma, RecurrentGemma and xLSTM name the cap on their output logits.
+_CAP = re.compile(r"(final_|output_)?logits?_soft_?cap(ping)?")
 
 
 class ConsistencyTermMixin(Trainer):
@@ -41,7 +45,9 @@ class ConsistencyTermMixin(Trainer):
         if batches is None:
             return
         # Now, before a resumed run's weights replace the starting ones.
-        self.covariance = _covariance(innermost(self.model)).to(self.args.device)
+        self.head = send_to_device(_head(innermost(self.model)), self.args.device)
+        if getattr(self.args, "disable_dropout", True):  # SFT has no such argument
+            disable_dropout_in_model(self.model)
         self.ref_model: nn.Module | None = getattr(self, "ref_model", None)
         adapters = getattr(self.model, "peft_config", {})
         if self.ref_model is None and not options["peft_config"] and "ref" not in adapters:
@@ -88,7 +94,7 @@ class ConsistencyTermMixin(Trainer):
         own, nodes = self._states(model, batch)
         compared, in_text = nodes[batch.compared].view(2, batch.pairs, -1), nodes[batch.in_text]
         with torch.autocast(own.device.type, enabled=False):
-            parts = loss_parts(own, frozen, compared, in_text, self.covariance, batch.population)
+            parts = loss_parts(own, frozen, compared, in_text, self.head, batch.population)
         means = self.accelerator.reduce(torch.stack([*parts.values()]).detach(), "mean").tolist()
         for name, mean in zip(parts, means, strict=True):
             self._metrics["train" if self.model.training else "eval"][self.PREFIX + name].append(
@@ -108,14 +114,16 @@ class ConsistencyTermMixin(Trainer):
         return states.float(), nodes
 
 
-def _covariance(model: nn.Module) -> Tensor:
-    weight, whole = model.get_output_embeddings().weight, nullcontext()  # type: ignore[operator]
+def _head(model: PreTrainedModel) -> Head:
+    settings = model.config.get_text_config().to_dict()
+    capped = any(value and _CAP.fullmatch(name) for name, value in settings.items())
+    weight, whole = model.get_output_embeddings().weight, nullcontext()
     if is_deepspeed_zero3_enabled():
         import deepspeed
 
         whole = deepspeed.zero.GatheredParameters([weight])
     with whole:
-        return head_covariance(weight)
+        return Head.of(weight, capped=capped)
 
 
 class ConsistencyTrainer(TreeTrainerMixin, ConsistencyTermMixin, trl.DPOTrainer):
