@@ -6,7 +6,7 @@ reserved_rows: 500  # so that an audit has unseen pairs
 learning_rate: 2.0e-3
 warmup_steps: 4
 output_dir: checkpoints/smol_consistency
-num_train_epochs: 2
+num_train_epochs: 1.25
 global_batch_size: 8
 per_device_train_batch_size: 8
 lora_target_modules: all-linear
