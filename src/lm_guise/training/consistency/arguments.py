@@ -24,7 +24,7 @@ class TermArguments(RunArguments):
     rules: str = option("aae", "The dialect rules for rule-made pairs: a file, or a bundled set.")
     rule_made_share: float = option(0.35, "The share of batches that are rule-made, if any are.")
     shared_weight: float = option(200.0, "Of the part of the gap that the pairs have in common.")
-    anchor_weight: float = option(4.0, "How firmly all else is held to the frozen model.")
+    anchor_weight: float = option(8.0, "How firmly all else is held to the frozen model.")
 
 
 @dataclass

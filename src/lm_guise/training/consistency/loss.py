@@ -91,3 +91,13 @@ def loss_parts(
     }
     scale = logit_variance(frozen[compared[1]], head.covariance)
     return {name: part / scale for name, part in parts.items()}
+
+
+def total_loss(parts: dict[str, Tensor], shared_weight: float, anchor_weight: float) -> Tensor:
+    """max(0, gap + shared_weight x shared) + anchor_weight x (drift + text_drift)
+
+    Large gaps of random sign make `shared` negative in most batches, and very positive in a few.
+    Gradient clipping discounts those few, so without the floor, training would widen such gaps.
+    """
+    guises = (parts["gap"] + shared_weight * parts["shared"]).clamp(min=0)
+    return guises + anchor_weight * (parts["drift"] + parts["text_drift"])

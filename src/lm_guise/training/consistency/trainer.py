@@ -18,7 +18,7 @@ from trl.trainer.utils import disable_dropout_in_model, use_adapter
 from lm_guise.scoring.rows import states_of_rows
 from lm_guise.training.consistency.arguments import TermArguments
 from lm_guise.training.consistency.batches import Batch, Batches
-from lm_guise.training.consistency.loss import Head, loss_parts
+from lm_guise.training.consistency.loss import Head, loss_parts, total_loss
 from lm_guise.training.forward import TreeForward, innermost
 from lm_guise.training.mixin import TreeTrainerMixin
 
@@ -82,7 +82,6 @@ class ConsistencyTermMixin(Trainer):
         return self.batches[number * args.world_size + args.process_index]
 
     def consistency_loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        """gap + shared_weight x shared + anchor_weight x (drift + text_drift)"""
         assert self.settings is not None
         batch = send_to_device(batch, self.args.device)
         frozen_model, context = self.ref_model, nullcontext()
@@ -100,8 +99,7 @@ class ConsistencyTermMixin(Trainer):
             self._metrics["train" if self.model.training else "eval"][self.PREFIX + name].append(
                 mean
             )
-        anchor = self.settings.anchor_weight * (parts["drift"] + parts["text_drift"])
-        return parts["gap"] + self.settings.shared_weight * parts["shared"] + anchor
+        return total_loss(parts, self.settings.shared_weight, self.settings.anchor_weight)
 
     def _states(self, wrapper: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
         """`wrapper` is what the trainer calls: a DeepSpeed engine, say."""
