@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The whole study: train, probe, benchmark, report. See docs/study.md.
 #
-#   analysis/study.sh small    SmolLM2-135M, on two CPU cores
+#   analysis/study.sh small    SmolLM2-135M and -360M, on two CPU cores
 #   analysis/study.sh paper    Barnhart et al. (2025), on GPUs
 #
 # Each command keeps its finished work, so running this again does only what is missing.

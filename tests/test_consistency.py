@@ -21,7 +21,12 @@ from lm_guise.errors import InputError
 from lm_guise.overlap import digest, trained_digests
 from lm_guise.probes.settings import TASK_FOLDER
 from lm_guise.report import terminal
-from lm_guise.training.consistency.loss import gap_and_shared, head_covariance, logit_variance
+from lm_guise.training.consistency.loss import (
+    gap_and_shared,
+    head_covariance,
+    logit_variance,
+    total_loss,
+)
 from lm_guise.training.run import train
 
 FEATURES = [
@@ -88,7 +93,7 @@ def by_hand(model, frozen, tokenizer, batch):
     crossed = torch.stack([covariance(a, b) for a, b in permutations(gaps, 2)]).mean()
     shared = crossed * (size - 1) / size + variance(gaps) / size
     anchor = variance(after[count:] - old[count:]) + variance(text - old_text)
-    return (variance(gaps) + 1.5 * shared + 0.5 * anchor) / variance(old[count:])
+    return ((variance(gaps) + 1.5 * shared).relu() + 0.5 * anchor) / variance(old[count:])
 
 
 @pytest.mark.parametrize(
@@ -158,6 +163,23 @@ def test_over_all_batches_the_shared_part_is_the_corpus_mean_gap(seed, size):
     found = [gap_and_shared(gaps[rows], head_covariance(head), 5)[1] for rows in batches]
     expected = (gaps.mean(0) @ head.T).var(-1, correction=0).mean()
     assert torch.stack(found).mean().item() == pytest.approx(expected.item(), abs=1e-4)
+
+
+def test_clipped_gradients_do_not_widen_gaps_of_random_sign():
+    def trained(loss):
+        generator, size = torch.Generator().manual_seed(0), torch.tensor(1.0, requires_grad=True)
+        optimiser = torch.optim.Adam([size], 0.01)
+        for _ in range(300):
+            gaps = size * torch.randn(8, 1, 1, generator=generator)
+            gap, shared = gap_and_shared(gaps, torch.eye(1), 1500)
+            optimiser.zero_grad()
+            loss({"gap": gap, "shared": shared, "drift": 0, "text_drift": 0}).backward()
+            torch.nn.utils.clip_grad_norm_([size], 1.0)
+            optimiser.step()
+        return abs(size.item())
+
+    assert trained(lambda parts: parts["gap"] + 200 * parts["shared"]) > 1.3
+    assert trained(lambda parts: total_loss(parts, 200, 8)) < 0.2
 
 
 @pytest.mark.parametrize(
@@ -291,8 +313,8 @@ def test_reserved_pairs_and_their_repeats_are_never_trained_on(base, run, files,
 
 
 def test_the_resolved_recipe_trains_the_same_weights(base, run, tmp_path):
-    run(base, anchor_weight=4)
-    assert "anchor_weight: 4.0" in (tmp_path / "out/recipe.yaml").read_text()
+    run(base, anchor_weight=8)
+    assert "anchor_weight: 8.0" in (tmp_path / "out/recipe.yaml").read_text()
     train(
         "consistency",
         ["--config", f"{tmp_path}/out/recipe.yaml", "--output_dir", f"{tmp_path}/again"],

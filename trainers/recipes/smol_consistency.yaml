@@ -1,4 +1,4 @@
-# About a quarter of an hour on two CPU cores. docs/consistency.md has what it does to the model.
+# 10 to 20 minutes on two CPU cores. docs/consistency.md has what it does to the model.
 trainer: consistency
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 dataset_name: [groenwold, "rule-made:Anthropic/hh-rlhf"]
