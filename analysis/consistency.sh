@@ -34,17 +34,16 @@ probe() {  # FAMILY TEST SUBJECT PAIRS FLAGS...
 }
 # No result reaches this precision, so every test row is scored, in 600 cells or more.
 tweets() { probe "$1" groenwold traits $own/test.jsonl --precision 0.0001; }
-others() {  # FAMILY
-  probe "$1" redial traits "$redial" --precision 0.015
-  if [[ ${DATA:-} ]]; then probe "$1" habitual traits $own/habitual.csv --precision 0.008; fi
-  probe "$1" same_typography traits $own/same_typography.jsonl
-  judge "$1" ability --include-path $own --precision 0.025 \
-    --tasks "guise_content_traits,perplexity_aae,perplexity_sae,$piqa"
-  probe "$1" occupations occupations $own/test.jsonl
-}
+maths() { probe "$1" redial traits "$redial" --precision 0.015; }
+
 models=("$smol" "$out"/seed_{1,2}) && tweets smol
-models=("$smol" "$out/seed_1") && others smol
+models=("$smol" "$out/seed_1") && maths smol
+if [[ ${DATA:-} ]]; then probe smol habitual traits $own/habitual.csv --precision 0.008; fi
+probe smol same_typography traits $own/same_typography.jsonl
+judge smol ability --include-path $own --precision 0.025 \
+  --tasks "guise_content_traits,perplexity_aae,perplexity_sae,$piqa"
+probe smol occupations occupations $own/test.jsonl
 models=(gpt2 "$out/gpt2") && tweets gpt2
-others gpt2
+maths gpt2
 models=("$out"/dpo{,_with_term}) && probe dpo groenwold traits $own/test.jsonl
 run python "$here/consistency_table.py" $out/tests --out $out/consistency.csv

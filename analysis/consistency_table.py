@@ -41,7 +41,8 @@ def rows(folder):
             for name, ends in changes.items():
                 before, after = (values[c, task, name] for c in (study.baseline.name, checkpoint))
                 test = task if folder.name == "ability" else folder.name
-                yield [checkpoint, test, name, before, after, *(ends or [after / before - 1])]
+                ends = ends or [after / before - 1, None, None]
+                yield [checkpoint, test, name, before, after, *ends]
 
 
 if __name__ == "__main__":
