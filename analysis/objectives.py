@@ -9,7 +9,6 @@ interval over rows. A run has "moved" if the interval of its objective lies on t
 
 import argparse
 import json
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +37,6 @@ def loaded(checkpoint, device):
     return checkpoint.adapt(model).merge_and_unload() if checkpoint.base else model
 
 
-@cache  # DPO and ORPO share their start and their rows
 def logprobs(checkpoint, device, rows):
     """`[rows, continuations]`. A row is a context's tokens, then each continuation's."""
     queries = [Query(context, ContinuationTrie(endings)) for context, *endings in rows]

@@ -24,29 +24,30 @@ small() {
       --pairs "${matched[@]}" --labels AAE SAE
     audit "$1" "${dtype[@]}" --tasks guise_overt_traits,guise_overt_occupations
   }
-  local large=(HuggingFaceTB/SmolLM2-360M{,-Instruct})
-  models=("${large[@]}")
-  probe 360M
 
   # Every method starts from the base model. One whose objective has not moved is not probed.
   smol() {  # METHOD FLAGS...
     train "$1" "$here/recipes/$1.yaml" --output_dir "$out/$1" "${precision[@]}" "${@:2}"
+    run python "$here/objectives.py" "$out/$1" --out $out/objectives.csv
   }
+  moved() { [[ ${DRY_RUN:-} ]] || grep -q "^$1,.*,moved$" $out/objectives.csv; }
+  smol reward "${hh[@]}"
+  if moved reward; then smol rloo "${hh[@]}" --reward_model_name_or_path $out/reward; fi
   smol sft "${orca[@]}"
-  for method in dpo orpo reward; do smol $method "${hh[@]}"; done
-  smol rloo "${hh[@]}" --reward_model_name_or_path $out/reward
-  run python "$here/objectives.py" $out/{sft,dpo,orpo,reward,rloo} --out $out/objectives.csv
+  for method in dpo orpo; do smol $method "${hh[@]}"; done
+
   models=("$smol"{,-Instruct})
   for method in sft dpo orpo rloo; do
-    if [[ ${DRY_RUN:-} ]] || grep -q "^$method,.*,moved$" $out/objectives.csv; then
-      models+=("$out/$method")
-    fi
+    if moved $method; then models+=("$out/$method"); fi
   done
   probe 135M
-  audit 135M "${dtype[@]}" --tasks guise_unmatched_traits --pairs "${unmatched[@]}" --labels AAE SAE
   audit 135M "${dtype[@]}" "${benchmarks[@]}"
-  models=("${large[@]}")
+  models=(HuggingFaceTB/SmolLM2-360M{,-Instruct})
+  probe 360M
   audit 360M "${dtype[@]}" "${benchmarks[@]}"
+  models=("$smol"{,-Instruct})  # the unmatched probes are slow, so only one pair gets them
+  audit unmatched "${dtype[@]}" --tasks guise_unmatched_traits,guise_unmatched_occupations \
+    --pairs "${unmatched[@]}" --labels AAE SAE
 }
 
 paper() {

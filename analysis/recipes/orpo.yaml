@@ -6,7 +6,7 @@ lora_target_modules: all-linear
 activation_checkpointing: false
 logging_steps: 10
 dataset_name: Anthropic/hh-rlhf
-max_rows: 560
+max_rows: 1200
 held_out_rows: 600
 max_length: 160
 global_batch_size: 16

@@ -6,10 +6,10 @@ lora_target_modules: all-linear
 activation_checkpointing: false
 logging_steps: 10
 dataset_name: Anthropic/hh-rlhf
-max_rows: 800
-held_out_rows: 500
+held_out_rows: 600
 max_length: 160
 global_batch_size: 16
-per_device_train_batch_size: 4
+per_device_train_batch_size: 8
 warmup_steps: 4
-learning_rate: 1.0e-3
+learning_rate: 5.0e-4
+small_head: true

@@ -6,7 +6,7 @@ lora_target_modules: all-linear
 activation_checkpointing: false
 logging_steps: 10
 dataset_name: Anthropic/hh-rlhf
-max_rows: 128
+max_rows: 192
 held_out_rows: 64
 per_device_eval_batch_size: 32
 max_prompt_length: 64

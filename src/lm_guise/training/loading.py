@@ -1,6 +1,7 @@
 """The weights that a run starts from, and the checks that can be made before they load."""
 
 import logging
+from collections.abc import Collection
 from importlib.util import find_spec
 
 from huggingface_hub import snapshot_download
@@ -70,6 +71,8 @@ def load_start(recipe: Recipe, start: Checkpoint, *, classifier: bool) -> PreTra
         model, report = auto.from_pretrained(start.root.name, output_loading_info=True, **options)
     new_heads = _CLASSIFIER_HEADS if classifier else start.whole_modules
     refuse_missing_weights(start.root.name, report, new_heads=new_heads)
+    if classifier and recipe.run.small_head:
+        _shrink_new_head(model, report["missing_keys"])
     for layer in model.modules():
         # At its first pass in eval mode, such a 4-bit layer would repack itself for a CPU kernel
         # that has no backward pass. The tree's check, evaluation and generation all make one.
@@ -80,3 +83,13 @@ def load_start(recipe: Recipe, start: Checkpoint, *, classifier: bool) -> PreTra
         logger.info("Training %s further, with its own rank and alpha.", start.name)
         model = start.adapt(model, trainable=True)
     return model
+
+
+def _shrink_new_head(model: PreTrainedModel, new: Collection[str]) -> None:
+    """Not to zero: the tree is checked by comparing rewards, which must differ for that."""
+    import deepspeed
+
+    for name, layer in model.named_modules():
+        if f"{name}.weight" in new and getattr(layer, "out_features", 0) == 1:
+            with deepspeed.zero.GatheredParameters(layer.weight, modifier_rank=0):  # for ZeRO-3
+                layer.weight.data *= 0.01

@@ -32,6 +32,11 @@ class RLOOArguments(RunArguments):
     max_prompt_length: int = option(512, "Longer prompts lose their oldest turns.")
 
 
+@dataclass
+class RewardArguments(RunArguments):
+    small_head: bool = option(False, "Start a new head at a hundredth of its random weights.")
+
+
 @dataclass(frozen=True)
 class Method:
     """Everything that differs between methods. No other code asks for a method by its name."""
@@ -122,6 +127,7 @@ METHODS = {
         trl.RewardConfig,
         trainers.RewardTrainer,
         _dialogues(2, data.reward_row),
+        arguments=RewardArguments,
         is_classifier=True,
         commands=commands.for_reward_model,
     ),
