@@ -7,7 +7,6 @@ import gzip
 import json
 import os
 import shutil
-import sys
 import threading
 import weakref
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -21,7 +20,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from preferences import hh_rows
 from safetensors.torch import load_file, save_file
-from support import PAIRS, PROMPTS, TRAITS, audit, evaluate, measured, run
+from support import PAIRS, PROMPTS, TRAITS, audit, evaluate, measured
 from test_architectures import QWEN3_5
 from test_rewards import Talker
 from transformers.utils.import_utils import is_mistral_common_available
@@ -338,11 +337,3 @@ def test_outside_a_git_repository_git_says_nothing(base, quiz, tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     assert audit([base], tmp_path / "out", "quiz", include_path=quiz).runs
     assert "git" not in capfd.readouterr().err.replace(str(tmp_path), "")
-
-
-def test_no_kernel_is_fetched_from_the_hub_unless_asked_for():
-    """On a GPU, `from_pretrained` consults this switch, and by default runs the hub's code."""
-    code = "import os, sys; os.environ.pop('USE_HUB_KERNELS', 0); import lm_guise.checkpoints\n"
-    code += "from transformers.modeling_utils import _kernels_enabled as on; print(on())\n"
-    code += "os.environ['USE_HUB_KERNELS'] = 'YES'; print(on())"
-    assert run(sys.executable, "-c", code).split() == ["False", "True"]

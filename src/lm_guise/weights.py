@@ -3,7 +3,6 @@
 import copy
 import json
 import logging
-import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,10 +20,8 @@ from transformers import (
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file, has_file
 from transformers.utils.logging import set_tqdm_hook
 
+from lm_guise import hub_kernels  # noqa: F401
 from lm_guise.errors import InputError, is_disk_full
-
-# On a GPU, transformers would fetch kernels from the hub and run them whenever a model loads.
-os.environ.setdefault("USE_HUB_KERNELS", "NO")
 
 logger = logging.getLogger(__name__)
 
