@@ -77,7 +77,8 @@ def test_orpo_on_two_ranks_at_zero_2_is_one_process_accumulating(base, hh, tmp_p
 
 
 def test_rloo_at_zero_3_with_a_reward_model_trained_here(base, hh, tmp_path):
-    assert_trains("reward", "zero3_offload", 2, base, hh, tmp_path / "reward")
+    assert_trains("reward", "zero3_offload", 2, base, hh, tmp_path / "reward", small_head=True)
+    assert history(tmp_path / "reward")[0] == pytest.approx(0.693, abs=0.01)
     assert_trains("rloo", "zero3", 2, base, hh, tmp_path / "out", **rloo(tmp_path / "reward"))
     assert len(history(tmp_path / "out", "reward")) == 3
 

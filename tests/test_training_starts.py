@@ -55,6 +55,19 @@ def test_weights_that_training_does_not_use_are_no_error(name, fault, hh, tmp_pa
     assert history(tmp_path / "out", "grad_norm")[0] > 0
 
 
+def test_a_small_head_starts_at_chance_on_the_tree_and_a_trained_one_is_kept(
+    base, judge, hh, tmp_path
+):
+    def first_step(start, out, **more):
+        trainer = train("reward", flags(start, hh, tmp_path / out, max_steps=1, **more))
+        assert trainer.trees[0].exact
+        return history(tmp_path / out, "margin")[0]
+
+    usual = first_step(base, "usual")
+    assert first_step(base, "small", small_head=True) == pytest.approx(usual / 100, rel=1e-3)
+    assert first_step(judge, "kept", small_head=True) == first_step(judge, "trained")
+
+
 @pytest.mark.parametrize("fault", ["compiled", "headless"])
 def test_translate_refuses_missing_weights(fault, hh, tmp_path, capsys):
     model, out = altered(tmp_path / "model", fault), tmp_path / "a.jsonl"
