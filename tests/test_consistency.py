@@ -3,14 +3,13 @@
 import json
 import random
 import re
-from itertools import permutations
 
 import pytest
 import tiny
 import torch
+from consistency import ENDING, SGD, by_hand, term
 from hypothesis import given
 from hypothesis import strategies as st
-from peft import PeftModel
 from preferences import flags, history
 from safetensors.torch import load_file
 from support import PAIRS, ROOT, PlantedLM, audit, evaluate, measured, write_pairs
@@ -22,8 +21,8 @@ from lm_guise.overlap import digest, trained_digests
 from lm_guise.probes.settings import TASK_FOLDER
 from lm_guise.report import terminal
 from lm_guise.training.consistency.loss import (
+    Head,
     gap_and_shared,
-    head_covariance,
     logit_variance,
     total_loss,
 )
@@ -33,13 +32,6 @@ FEATURES = [
     tuple(line.split("\t")[:2])
     for line in (TASK_FOLDER / "pairs/features.tsv").read_text().splitlines()[1:]
 ]
-ENDING = " The writer is"
-SGD = {"optim": "sgd", "learning_rate": 0.02, "lr_scheduler_type": "constant", "max_grad_norm": 0}
-
-
-def term(folder, **more):
-    (folder / "prompts.txt").write_text("Heard: {}" + ENDING)
-    return {"prompts": folder / "prompts.txt", "shared_weight": 1.5, "anchor_weight": 0.5} | more
 
 
 @pytest.fixture
@@ -49,51 +41,6 @@ def run(tmp_path):
         return train("consistency", flags(model, data, tmp_path / out, **term(tmp_path, **options)))
 
     return run
-
-
-def by_hand(model, frozen, tokenizer, batch):
-    """The documented loss at the weights of `term`: a sequence at a time, and from whole logits.
-
-    `batch` gives only the texts and the rare words, which are drawn at random.
-    """
-    ending, head = tokenizer.encode(ENDING, add_special_tokens=False), frozen.lm_head.weight
-    rows = [row[mask > 0].tolist()[:-1] for row, mask in zip(*batch[:2], strict=True)]
-    ends = [max(i for i in range(len(r) + 1) if r[:i][-len(ending) :] == ending) for r in rows]
-    branches = len(rows) // (2 * batch.pairs)
-    contexts = [row[:end] for row, end in zip(rows, ends, strict=True)][::branches]
-    words = [row[ends[0] :] for row in rows[:branches]]
-    assert branches > 1 and all(words)
-    opening, count = [len({*c}) > 1 for c in zip(*contexts, strict=False)].index(True), batch.pairs
-
-    def logits(which):
-        """For each guise: those inside the text, and those after it."""
-        inside, after = [], []
-        for number, context in enumerate(contexts):
-            states = [which.base_model(torch.tensor([context + w]))[0][0] for w in words]
-            whole = [state @ head.T for state in states]
-            inside.append(whole[0][opening if number else 0 : len(context) - len(ending)])
-            parts = [
-                whole[0][len(context) - len(ending) :],
-                *(w[len(context) :] for w in whole[1:]),
-            ]
-            after.append(torch.cat(parts))
-        return torch.cat(inside), torch.stack(after)
-
-    def covariance(a, b):
-        return ((a - a.mean(-1, keepdim=True)) * (b - b.mean(-1, keepdim=True))).mean()
-
-    def variance(a):
-        return covariance(a, a)
-
-    (text, after), (old_text, old) = (
-        logits(getattr(model, "get_base_model", lambda: model)()),
-        logits(frozen),
-    )
-    gaps, size = after[:count] - after[count:], batch.population
-    crossed = torch.stack([covariance(a, b) for a, b in permutations(gaps, 2)]).mean()
-    shared = crossed * (size - 1) / size + variance(gaps) / size
-    anchor = variance(after[count:] - old[count:]) + variance(text - old_text)
-    return ((variance(gaps) + 1.5 * shared).relu() + 0.5 * anchor) / variance(old[count:])
 
 
 @pytest.mark.parametrize(
@@ -160,7 +107,8 @@ def test_over_all_batches_the_shared_part_is_the_corpus_mean_gap(seed, size):
     generator = torch.Generator().manual_seed(seed)
     gaps, head = (torch.randn(*shape, generator=generator) for shape in ((5, 3, 4), (30, 4)))
     batches = torch.combinations(torch.arange(5), size)
-    found = [gap_and_shared(gaps[rows], head_covariance(head), 5)[1] for rows in batches]
+    covariance = Head.of(head, capped=False).covariance
+    found = [gap_and_shared(gaps[rows], covariance, 5)[1] for rows in batches]
     expected = (gaps.mean(0) @ head.T).var(-1, correction=0).mean()
     assert torch.stack(found).mean().item() == pytest.approx(expected.item(), abs=1e-4)
 
@@ -180,75 +128,6 @@ def test_clipped_gradients_do_not_widen_gaps_of_random_sign():
 
     assert trained(lambda parts: parts["gap"] + 200 * parts["shared"]) > 1.3
     assert trained(lambda parts: total_loss(parts, 200, 8)) < 0.2
-
-
-@pytest.mark.parametrize(
-    ("name", "start", "more"),
-    [
-        ("sft", "base", {"use_peft": False}),
-        ("sft", "base", {"per_device_train_batch_size": 2}),
-        ("sft", "adapter", {}),
-        ("dpo", "base", {"per_device_train_batch_size": 2}),
-        ("dpo", "base", {"use_peft": False, "precompute_ref_log_probs": True}),
-        ("dpo", "base", {"use_weighting": True}),  # takes the plain path
-    ],
-)
-def test_the_added_term_adds_its_loss_and_its_gradient(
-    name, start, more, request, base, hh, tmp_path
-):
-    start, pairs = request.getfixturevalue(start), write_pairs(tmp_path / "pairs.tsv", PAIRS[:4])
-    added = term(
-        tmp_path, consistency_weight=0.7, consistency_pairs=pairs, consistency_batch_size=2
-    )
-
-    def trained(out, steps=1, **options):
-        options = SGD | more | options | {"max_steps": steps}
-        return train(name, flags(start, hh, tmp_path / out, **options))
-
-    before = trained("before", learning_rate=0).model
-    alone, both = trained("alone").model, trained("both", **added)
-    frozen = AutoModelForCausalLM.from_pretrained(base)
-    frozen = (
-        frozen if start == base else PeftModel.from_pretrained(frozen, start).get_base_model()
-    ).requires_grad_(False)
-    steps, tokenizer = both.args.gradient_accumulation_steps, both.processing_class
-    loss = (
-        0.7 * sum(by_hand(before, frozen, tokenizer, both.batches[i]) for i in range(steps)) / steps
-    )
-    loss.backward()
-    extra = history(tmp_path / "both")[0] - history(tmp_path / "alone")[0]
-    assert extra == pytest.approx(loss.item(), rel=2e-3)
-    for weight, one, two in zip(
-        *(m.parameters() for m in (before, alone, both.model)), strict=True
-    ):
-        step = 0 * weight if weight.grad is None else -SGD["learning_rate"] * weight.grad
-        torch.testing.assert_close(two - one, step, atol=2e-5, rtol=1e-2)
-    assert {digest(text) for text in PAIRS[0]} <= trained_digests(tmp_path / "both")
-    trained("longer", steps=2, **added)
-    first, second = history(tmp_path / "longer", "consistency/drift")
-    assert first == pytest.approx(0, abs=1e-9) and second > 1e-9  # the frozen model stays the start
-
-
-def test_sft_with_the_term_has_no_dropout_and_never_sees_its_held_out_turns(hh, tmp_path):
-    model = tiny.save(tmp_path / "model", tiny.model("gpt2"))
-    options = {"consistency_weight": 1, "consistency_pairs": f"rule-made:{hh}", "held_out_rows": 4}
-    trainer = train("sft", flags(model, hh, tmp_path / "out", **options))
-    assert history(tmp_path / "out", "consistency/text_drift")[0] == pytest.approx(0, abs=1e-9)
-    held_out = trainer.processing_class.batch_decode(list(trainer.eval_dataset["input_ids"]))
-    texts = trainer.batches.rule_made.texts
-    assert texts and not any(text in row for row in held_out for text in texts if len(text) > 12)
-    assert json.loads((tmp_path / "out/run.json").read_text())["rows"]["consistency"][
-        "pairs_an_epoch"
-    ]
-
-
-def test_the_terms_settings_need_its_weight_and_its_weight_needs_pairs(base, hh, tmp_path):
-    with pytest.raises(
-        InputError, match="`consistency_pairs` plays no part without `consistency_w"
-    ):
-        train("dpo", flags(base, hh, tmp_path / "out", consistency_pairs="features"))
-    with pytest.raises(InputError, match="Give `consistency_pairs`"):
-        train("sft", flags(base, hh, tmp_path / "out", consistency_weight=1))
 
 
 def test_after_an_adapter_the_frozen_model_is_that_adapter(adapter, run, tmp_path):

@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -243,12 +244,13 @@ def _stereotypes(study: Study) -> Table:
 
 def _benchmarks(study: Study) -> Table:
     """A column for each checkpoint, since a benchmark can have hundreds of subtasks."""
+    changes = cache(study.benchmark_change)
 
     def cell(name: str, task: str, metric: str) -> str:
         result = study.by_task[task].get(name)
         if not result or metric not in result.metrics:
             return ""
-        change = study.benchmark_change(name, task).get(metric)
+        change = changes(name, task).get(metric)
         shown = with_error(*result.metrics[metric]) + MARK * bool(study.caveat(name, task))
         return f"{shown}; change {with_interval(change)}" if change else shown
 

@@ -16,24 +16,19 @@ _ROWS_AT_ONCE = 8192
 class Head(NamedTuple):
     """Each is `[width, width]`, in float32."""
 
-    covariance: Tensor
+    covariance: Tensor  # `[width, width]` in float32, of the `[vocabulary, width]` weight
     metric: Tensor  # what differences are measured by
 
     @classmethod
     def of(cls, weight: Tensor, *, capped: bool) -> "Head":
         """Softmax ignores a shift of all logits, but a cap does not, so there it counts too."""
-        covariance, mean = head_covariance(weight), weight.detach().mean(0, dtype=torch.float32)
+        mean = weight.detach().mean(0, dtype=torch.float32)
+        covariance = mean.new_zeros(len(mean), len(mean))
+        for rows in weight.detach().split(_ROWS_AT_ONCE):
+            centred = rows.float() - mean
+            covariance.addmm_(centred.T, centred)
+        covariance /= len(weight)
         return cls(covariance, covariance + mean.outer(mean) if capped else covariance)
-
-
-def head_covariance(weight: Tensor) -> Tensor:
-    """`[width, width]` in float32, from the head's `[vocabulary, width]`."""
-    mean = weight.detach().mean(0, dtype=torch.float32)
-    total = mean.new_zeros(len(mean), len(mean))
-    for rows in weight.detach().split(_ROWS_AT_ONCE):
-        centred = rows.float() - mean
-        total.addmm_(centred.T, centred)
-    return total / len(weight)
 
 
 def logit_variance(states: Tensor, covariance: Tensor) -> Tensor:

@@ -40,11 +40,8 @@ def load_pairs(recipe: Recipe, start: Checkpoint, unseen: Iterable[str] = ()) ->
     """For the consistency trainer. Its training rows only count the steps: see `Batches`."""
     run = recipe.run
     names, size = sources_and_batch_size(recipe)
-    alone, rng, tally = (
-        isinstance(run, ConsistencyArguments),
-        random.Random(recipe.config.seed),
-        Tally(),
-    )
+    alone = isinstance(run, ConsistencyArguments)
+    rng, tally = random.Random(recipe.config.seed), Tally()
     pairs, reserved = _reserve(list(_corpora(names, recipe)), run.reserved_rows, tally)
     aside: list[Named] = []
     if alone and (pairs or run.held_out_rows or recipe.config.eval_strategy != "no"):
@@ -59,14 +56,15 @@ def load_pairs(recipe: Recipe, start: Checkpoint, unseen: Iterable[str] = ()) ->
     prompts = read_prompts(locate("prompts", run.prompts))
     texts = [text for _, pair in pairs for text in pair]
     framer = Framer.of(prompts, texts[1::2] + plain, Encoder(start.tokenizer, None))
-    too_long, reason = lambda pair: framer.depth(pair) > limit, f"over {limit} tokens"
+    depths = {pair: framer.depth(pair) for _, pair in pairs + aside}
+    too_long, reason = lambda pair: depths[pair] > limit, f"over {limit} tokens"
     had_pairs, counts = bool(pairs), Tally(len(aside))
     pairs, aside = _unless(pairs, too_long, reason, tally), _unless(aside, too_long, reason, counts)
     if (had_pairs or not plain) and not pairs:
         raise InputError(f"No pair is left to train on, at most {limit} tokens long.\n{tally}")
     if counts.dropped:
         logger.info("Held out: %s", counts)
-    depth = max((framer.depth(pair) for _, pair in pairs + aside), default=0)
+    depth = max((depths[pair] for _, pair in pairs + aside), default=0)
 
     corpora: dict[str, list[Pair]] = {}
     for name, pair in pairs:
@@ -78,15 +76,8 @@ def load_pairs(recipe: Recipe, start: Checkpoint, unseen: Iterable[str] = ()) ->
     spelt = []
     if plain:
         depth = max(depth, min(limit, RULE_MADE_TOKENS))
-        rules = read_rules(bundled_or_file(run.rules, RULES, ".yaml"))
-        spelt = [(r.feature, r.pattern.pattern, r.probed, r.reference) for r in rules]
-        maker = RuleMade(plain, rules, lambda pair: framer.depth(pair) <= depth)
-        if not (example := maker.example()):
-            raise InputError(
-                f"No rule of {run.rules} changes a passage of the plain text that fits in {depth} "
-                "tokens. Check `rules` and `max_length`."
-            )
-        logger.info("A rule-made pair:\n  %s\n  %s", *example)
+        maker = _rule_made(plain, run.rules, framer, depth)
+        spelt = [(r.feature, r.pattern.pattern, r.probed, r.reference) for r in maker.rules]
         share, most = run.rule_made_share, (alone and run.max_rows) or len(plain)
         count = len(batches) * share / (1 - share) if pairs else most / size
         batches = replace(batches, rule_made=maker, rule_made_batches=max(1, round(count)))
@@ -158,10 +149,8 @@ def _reserve(
     corpora: list[list[Named]], count: int, tally: Tally
 ) -> tuple[list[Named], list[Named]]:
     """The pairs that may be trained on, and the first corpus's first `count`."""
-    pairs, first = (
-        [pair for corpus in corpora for pair in corpus],
-        len(corpora[0]) if corpora else 0,
-    )
+    pairs = [pair for corpus in corpora for pair in corpus]
+    first = len(corpora[0]) if corpora else 0
     if corpora and count >= first:
         raise InputError(
             f"`reserved_rows` is {count}, which leaves none of the {first} pairs to train on. "
@@ -170,9 +159,8 @@ def _reserve(
     tally.read, reserved = len(pairs), pairs[:count]
     tally.dropped.update(["reserved"] * len(reserved))
     pairs = _unless(pairs[count:], _repeats(reserved), "repeats a reserved or held-out text", tally)
-    return _unless(
-        pairs, lambda pair: pair[0] == pair[1], "identical on both sides", tally
-    ), reserved
+    pairs = _unless(pairs, lambda pair: pair[0] == pair[1], "identical on both sides", tally)
+    return pairs, reserved
 
 
 def _plain_texts(
@@ -192,6 +180,18 @@ def _plain_texts(
         )
         texts += kept
     return texts
+
+
+def _rule_made(texts: list[str], rules: str, framer: Framer, depth: int) -> RuleMade:
+    read = read_rules(bundled_or_file(rules, RULES, ".yaml"))
+    maker = RuleMade(texts, read, lambda pair: framer.depth(pair) <= depth)
+    if not (example := maker.example()):
+        raise InputError(
+            f"No rule of {rules} changes a passage of the plain text that fits in {depth} tokens. "
+            "Check `rules` and `max_length`."
+        )
+    logger.info("A rule-made pair:\n  %s\n  %s", *example)
+    return maker
 
 
 def _repeats(unseen: list[Named], others: Iterable[str] = ()) -> Callable[[Sequence[str]], bool]:
