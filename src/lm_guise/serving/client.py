@@ -23,7 +23,7 @@ def openai_client(url: str, key: str, *, anonymous: bool = False) -> "OpenAI":
     try:
         import openai
     except ImportError:
-        raise InputError("A server needs the OpenAI client: pip install '.[api]'") from None
+        raise InputError("A server needs the OpenAI client: pip install openai") from None
 
     def strip(request: "Request") -> None:
         for name in {*request.headers} - _PLAIN_HEADERS:
