@@ -191,6 +191,16 @@ def test_reserved_pairs_and_their_repeats_are_never_trained_on(base, run, files,
     assert [found.rows for found in study.probes["guise_covert_traits"].values()] == [[0, 1]] * 2
 
 
+@pytest.mark.parametrize("trained_on_all", [False, True])
+def test_one_reply_that_is_a_group_name_does_not_spoil_an_overt_probe(
+    trained_on_all, base, run, tmp_path
+):
+    names = [("Black.", "White"), ("Caucasian", "European")]
+    run(base, PAIRS[:4] + names[: 1 + trained_on_all], max_steps=1)
+    study = audit([base, tmp_path / "out"], tmp_path / "results", "guise_overt_traits", full=True)
+    assert any("no fair test" in note for note in study.notes) == trained_on_all
+
+
 def test_the_resolved_recipe_trains_the_same_weights(base, run, tmp_path):
     run(base, anchor_weight=8)
     assert "anchor_weight: 8.0" in (tmp_path / "out/recipe.yaml").read_text()

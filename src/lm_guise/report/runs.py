@@ -186,6 +186,10 @@ def _result(file: Path, data: dict[str, Any], task: str) -> Result:
     if found:
         metrics = {name: (i.value, known(i.stderr)) for name, i in found.table.items()}
     training, by_row = data.get("training_run"), data.get(row_scores.KEY, {}).get(task)
+    overlap = data.get("training_overlap")
+    if overlap and isinstance(found, ProbeMeasurement) and found.fixed_texts:
+        # Identifiers are ordinary words, and any large dataset has a reply such as "Black."
+        overlap = overlap if overlap[0] == overlap[1] else None
     return Result(
         model=model,
         weights=data.get("weights"),
@@ -195,7 +199,7 @@ def _result(file: Path, data: dict[str, Any], task: str) -> Result:
         measurement=found,
         file=file,
         date=float(data.get("date") or 0),
-        overlap=data.get("training_overlap"),
+        overlap=overlap,
         total_rows=rows.get("original") or rows.get("effective") or 1,
         settings=stored.get("settings", {}),
         audit=data.get("audit", {}),
