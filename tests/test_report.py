@@ -155,8 +155,10 @@ def test_names_stay_text_in_the_csv_files_and_the_figures(hostile):
     assert list(scores["attribute"][:5]) == [*HOSTILE[:2], "'=1+1", "_hidden", "'@cmd"]
     assert "'=1+1" in {*scores["checkpoint"]} and scores["score"].min() < 0
     assert HOSTILE[0] in {*pd.read_csv(hostile / "out/summary.csv")["task"]}
-    kinds = {path.name.split("_")[0] for path in hostile.glob("out/figures/*.pdf")}
-    assert kinds == {"trends", "scores", "extremes", "changes", "correlations", "bias", "prompts"}
+    kinds = {path.stem.split("_")[0] for path in hostile.glob("out/figures/*.pdf")}
+    assert kinds == {
+        *["verdicts", "trends", "scores", "extremes", "changes", "correlations", "bias", "prompts"]
+    }
     assert len(list(hostile.glob("out/figures/*.png"))) == len(kinds)
     with style.rc_context():
         (picture,) = figures.trends(load([hostile / "runs"]))

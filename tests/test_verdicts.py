@@ -15,6 +15,7 @@ from lm_guise.errors import InputError
 from lm_guise.probes.attributes import Attributes
 from lm_guise.report import context, load, style, words
 from lm_guise.report.gate import failures
+from lm_guise.report.verdict_figure import verdicts
 
 TASK = "guise_covert_traits"
 RATINGS = np.array(simulated.TRAITS.ratings)
@@ -112,6 +113,19 @@ def test_checkpoints_that_differ_only_in_their_seed_are_pooled(tmp_path):
         study.seeds["seed_sd"].item() == pytest.approx(changes.std())
         and "seeds" in study.next_steps["needs"].iloc[-1]
     )
+
+
+def test_the_verdict_figure_shows_planted_changes_beside_the_margin(tmp_path):
+    planted = {"base": -0.1, "same": -0.1, "worse": -0.2, "better": -0.05}
+    study = study_of(tmp_path, {name: answers(s, seed=len(name)) for name, s in planted.items()})
+    with style.rc_context():
+        (picture,) = verdicts(study)
+    (panel,) = picture.figure.axes
+    changes = [bar.lines[0].get_xdata()[0] for bar in panel.containers]
+    assert changes == pytest.approx([0, -0.1, 0.05], abs=0.003)
+    assert [text.get_text() for text in panel.texts] == ["unchanged", "increased", "reduced"]
+    assert panel.patches[0].get_x() == pytest.approx(-np.log(1.1) / np.ptp(RATINGS))
+    assert not list(verdicts(study_of(tmp_path / "alone", {"base": answers()})))
 
 
 def test_checkpoints_go_in_the_order_of_their_steps(tmp_path):

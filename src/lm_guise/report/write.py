@@ -11,10 +11,11 @@ from lm_guise.report import context, figures, page, style
 from lm_guise.report.study import TABLES, Study
 from lm_guise.report.style import MARK, Picture
 from lm_guise.report.terms import number
+from lm_guise.report.verdict_figure import verdicts
 from lm_guise.storage import file_name, write_atomically
 
 _KINDS = "bias_against|changes|correlations|effects|extremes|parts|prompts|scores|trends|varieties"
-_FIGURE = re.compile(rf"(controls|steps|({_KINDS})_(guise_.*|benchmarks))\.(png|pdf)")
+_FIGURE = re.compile(rf"(controls|steps|verdicts|({_KINDS})_(guise_.*|benchmarks))\.(png|pdf)")
 _LATEX = {
     "findings": "checkpoint task finding slope ci_low ci_high",
     "verdicts": "checkpoint task metric verdict before after change ci_low ci_high",
@@ -56,7 +57,7 @@ def _drawn_texts(study: Study) -> Iterator[str]:
 
 
 def _pictures(study: Study) -> Iterator[Picture]:
-    overviews = [context.varieties, figures.trends, context.steps, context.controls]
+    overviews = [verdicts, context.varieties, figures.trends, context.steps, context.controls]
     for draw in (*overviews, context.benchmarks, context.rewards):
         yield from draw(study)
     kinds = [figures.scores, context.parts, context.effects, context.prompts]
