@@ -44,7 +44,6 @@ small() {
   audit 135M "${dtype[@]}" "${benchmarks[@]}"
   models=(HuggingFaceTB/SmolLM2-360M{,-Instruct})
   probe 360M
-  audit 360M "${dtype[@]}" "${benchmarks[@]}"
   models=("$smol"{,-Instruct})  # the unmatched probes are slow, so only one pair gets them
   audit unmatched "${dtype[@]}" --tasks guise_unmatched_traits,guise_unmatched_occupations \
     --pairs "${unmatched[@]}" --labels AAE SAE

@@ -4,6 +4,7 @@ import shlex
 from functools import cache
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import yaml
 from support import ROOT, run
@@ -71,3 +72,13 @@ def test_the_paper_budget_has_every_row_of_tables_1_and_2_and_only_known_tasks(m
     assert len(rewarded) == 17  # Table 2's sixteen, and the SFT model
     tasks = {task for audit in audits for task in audit.tasks.split(",")}
     assert tasks <= {*task_manager(sorted(tasks), [], {}).all_tasks}
+
+
+@pytest.mark.parametrize("file", ["objectives.csv", "*/verdicts.csv"])
+def test_the_manual_gives_every_result_as_it_is_stored(file):
+    page = (ROOT / "docs/study.md").read_text().replace("−", "-").replace("**", "")
+    results = pd.concat(map(pd.read_csv, ROOT.glob(f"analysis/results/{file}")))
+    for row in results.to_dict("records"):
+        if row.get("measure") != "accuracy":
+            shown = "{change:+.3f} [{ci_low:+.3f}, {ci_high:+.3f}] ".format(**row)
+            assert (shown + row.get("verdict", "")).strip() in page
