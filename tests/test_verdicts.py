@@ -136,6 +136,7 @@ def test_checkpoints_go_in_the_order_of_their_steps(tmp_path):
     assert [run.step for run in study.runs] == [None, 3, 20, 100]
     with style.rc_context():
         (picture,) = context.steps(study)
+    assert not any(picture.figure.axes[0].get_xticks() % 1)
     steps, slopes = picture.figure.axes[0].lines[0].get_data()
     assert list(slopes) == pytest.approx(steps / 1000, abs=0.003) and list(steps) == [3, 20, 100]
 

@@ -152,6 +152,7 @@ def steps(study: Study) -> Iterator[Picture]:
             )
         metric = first(study.probes[task]).main_metric
         panel.set(title=title(task), xlabel="training step", ylabel=style.axis_name(metric))
+        panel.locator_params("x", integer=True)
         style.zero_line(panel)
     style.legend(figure, handles)
     yield Picture(

@@ -16,7 +16,7 @@ def answer(study: Results, checkpoint: str, task: str) -> str:
     if not cases or own.metric != "slope":
         return ""
     if own.finding not in PREJUDICED:
-        return "No prejudice was found, so there is none to put down to dialect."
+        return "That can be asked only once a prejudice has been shown."
     if found.design is Design.UNMATCHED:
         return "These texts also differ in what they say, so the effect need not be dialect."
     if SAME_TYPOGRAPHY not in cases:
