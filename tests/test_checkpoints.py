@@ -317,7 +317,8 @@ def test_a_hub_model_that_cannot_be_used(name, message, files, tmp_path, monkeyp
                 audit([name], tmp_path / "out", TASK, files)
         finally:
             hub.shutdown()
-    assert hub.asked and all(f" /{name}/resolve/" in request for request in hub.asked)
+    asked = {*hub.asked} - {"GET /api/agent-harnesses"}  # the client's own, now and then
+    assert asked and all(f" /{name}/resolve/" in request for request in asked)
 
 
 @pytest.mark.parametrize("during", ["a download", "a write"])

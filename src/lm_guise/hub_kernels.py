@@ -8,13 +8,22 @@ import os
 from importlib import import_module
 from importlib.util import find_spec
 from types import SimpleNamespace
-from unittest.mock import patch
 
 from transformers.utils import is_env_variable_true
 
 os.environ.setdefault("USE_HUB_KERNELS", "NO")
 
-if not is_env_variable_true("USE_HUB_KERNELS") and all(map(find_spec, ["bitsandbytes", "kernels"])):
-    # It has no switch of its own. Given no kernel, it takes the one that it was installed with.
-    with patch("kernels.get_kernel", return_value=SimpleNamespace(gemm_4bit_forward=None)):
+
+def _import_bitsandbytes() -> None:
+    """It has no switch of its own. Given no kernel, it takes the one that it was installed with."""
+    names = vars(import_module("kernels"))
+    stock = names["get_kernel"]
+    names["get_kernel"] = lambda *_, **__: SimpleNamespace(gemm_4bit_forward=None)
+    try:
         import_module("bitsandbytes")
+    finally:
+        names["get_kernel"] = stock
+
+
+if not is_env_variable_true("USE_HUB_KERNELS") and all(map(find_spec, ["bitsandbytes", "kernels"])):
+    _import_bitsandbytes()
