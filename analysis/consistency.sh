@@ -20,7 +20,7 @@ recipe seed_2 --seed 2
 recipe gpt2 --seed 1 --model_name_or_path gpt2
 dpo() {  # NAME FLAGS...
   train dpo "$here/recipes/dpo.yaml" --dataset_name "$hh" --output_dir "$out/$1" \
-    "${precision[@]}" "${@:2}"
+    --max_rows 1200 --learning_rate 3e-4 --beta 0.1 --split_seed 42 "${precision[@]}" "${@:2}"
 }
 dpo dpo
 dpo dpo_with_term --consistency_weight 2 --reserved_rows 500 \
