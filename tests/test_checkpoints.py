@@ -311,14 +311,15 @@ def test_a_hub_model_that_cannot_be_used(name, message, files, tmp_path, monkeyp
             settings | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": False}
         ).items():
             monkeypatch.setattr(constants, key, value)
+        # With telemetry on, the client makes a request of its own once a day.
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         try:
             with pytest.raises(InputError, match=message):
                 audit([name], tmp_path / "out", TASK, files)
         finally:
             hub.shutdown()
-    asked = {*hub.asked} - {"GET /api/agent-harnesses"}  # the client's own, now and then
-    assert asked and all(f" /{name}/resolve/" in request for request in asked)
+    assert hub.asked and all(f" /{name}/resolve/" in request for request in hub.asked)
 
 
 @pytest.mark.parametrize("during", ["a download", "a write"])

@@ -17,7 +17,9 @@ print(len(asked), _kernels_enabled())
 """
 
 
-@pytest.mark.parametrize("entry", ["auditing.api", "harness.backend", "training.run"])
+@pytest.mark.parametrize(
+    "entry", ["checkpoints", "auditing.api", "harness.backend", "training.run"]
+)
 def test_no_kernel_is_fetched_by_default(entry):
     assert run(sys.executable, "-c", SPY.format(f"lm_guise.{entry}")).split() == ["0", "False"]
 
