@@ -66,7 +66,7 @@ def sft(recipe, checkpoints, dataset):
         start, end = [*start, None][-2:] if len(start) % 2 else start[-2:]
         rows.append((tuple(row["input_ids"][:start]), tuple(row["input_ids"][start:end])))
     lengths = np.array([len(reply) for _, reply in rows])
-    scores = (logprobs(checkpoint, recipe.config.device, tuple(rows)) for checkpoint in checkpoints)
+    scores = (logprobs(checkpoint, recipe.config.device, rows) for checkpoint in checkpoints)
     return {"loss": [-score[:, 0] / lengths for score in scores]}
 
 

@@ -156,9 +156,8 @@ def test_names_stay_text_in_the_csv_files_and_the_figures(hostile):
     assert "'=1+1" in {*scores["checkpoint"]} and scores["score"].min() < 0
     assert HOSTILE[0] in {*pd.read_csv(hostile / "out/summary.csv")["task"]}
     kinds = {path.stem.split("_")[0] for path in hostile.glob("out/figures/*.pdf")}
-    assert kinds == {
-        *["verdicts", "trends", "scores", "extremes", "changes", "correlations", "bias", "prompts"]
-    }
+    of_a_probe = {"scores", "extremes", "changes", "correlations", "prompts"}
+    assert kinds == {"verdicts", "trends", "bias", *of_a_probe}
     assert len(list(hostile.glob("out/figures/*.png"))) == len(kinds)
     with style.rc_context():
         (picture,) = figures.trends(load([hostile / "runs"]))

@@ -31,9 +31,8 @@ def _intervals(
         heights = [cases.index(case) + offset for case in intervals]
         reach = np.nan_to_num([values - lows, highs - values]).clip(min=0)
         panel.errorbar(values, heights, xerr=reach, **style.dot(study, name))
-    panel.set_yticks(range(len(cases)), cases)
-    panel.set(xlabel=style.axis_name(metric), ylim=(len(cases) - 0.5, -0.5))
-    style.zero_line(panel, vertical=True)
+    panel.set_xlabel(style.axis_name(metric))
+    style.name_rows(panel, cases)
     style.stripes(panel, len(cases))
     panel.locator_params("x", nbins=5)
 
@@ -107,9 +106,8 @@ def prompts(study: Study, task: str) -> Iterator[Picture]:
     for name, own in slopes.items():
         panel.plot([own.get(p, np.nan) for p in order], range(len(order)), **style.dot(study, name))
     names = [style.shortened(prompt, 88) for prompt in order]
-    panel.set_yticks(range(len(order)), names, fontsize=7)
-    panel.set(xlabel=style.axis_name("slope"), ylim=(len(order) - 0.5, -0.5))
-    style.zero_line(panel, vertical=True)
+    panel.set_xlabel(style.axis_name("slope"))
+    style.name_rows(panel, names, fontsize=7)
     style.stripes(panel, len(order))
     style.legend(figure, _key(study, panel, task))
     caption = "The slope within each prompt, where {} stands for the text."

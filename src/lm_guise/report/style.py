@@ -85,6 +85,13 @@ def shortened(text: str, length: int) -> str:
     return text if len(text) <= length else f"{text[: length - 1]}…"
 
 
+def name_rows(axes: Axes, names: list[str], **font: Any) -> None:
+    """For values that run across, in a row for each name from the top down."""
+    axes.set_yticks(range(len(names)), names, **font)
+    axes.set_ylim(len(names) - 0.5, -0.5)
+    zero_line(axes, vertical=True)
+
+
 def stripes(axes: Axes, rows: int) -> None:
     for row in range(0, rows, 2):
         axes.axhspan(row - 0.5, row + 0.5, color="#f3f3f3", zorder=-1, linewidth=0)

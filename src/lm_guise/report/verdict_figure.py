@@ -35,10 +35,8 @@ def verdicts(study: Study) -> Iterator[Picture]:
         before = next(change.before for key, change in found.items() if key[1] == task)
         panel.axvspan(-before.bound, before.bound, color="#ececec", zorder=-1, linewidth=0)
         panel.set(title=title(task), xlabel=f"change in {style.axis_name(before.metric)}")
-        panel.set_yticks(range(len(names)), [style.label(study, name, *tasks) for name in names])
+        style.name_rows(panel, [style.label(study, name, *tasks) for name in names])
         panel.tick_params("y", length=0)
-        panel.set_ylim(len(names) - 0.5, -0.5)
         panel.locator_params("x", nbins=5)
-        style.zero_line(panel, vertical=True)
     caption = "Each change from the baseline, with its 95% interval. The grey band is the margin."
     yield Picture("verdicts", "verdicts", caption, figure)

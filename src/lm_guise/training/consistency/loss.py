@@ -16,7 +16,7 @@ _ROWS_AT_ONCE = 8192
 class Head(NamedTuple):
     """Each is `[width, width]`, in float32."""
 
-    covariance: Tensor  # `[width, width]` in float32, of the `[vocabulary, width]` weight
+    covariance: Tensor  # of the rows of the `[vocabulary, width]` weight
     metric: Tensor  # what differences are measured by
 
     @classmethod
