@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from lm_guise.estimators.metrics import metric
 from lm_guise.report import load
 from lm_guise.report.compare import paired_scores
+from lm_guise.stats.metrics import metric
 
 
 def shares(study, checkpoint, task):

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from lm_guise.corpora.loading import load_corpus
-from lm_guise.probes.controls import informal
-from lm_guise.probes.settings import Settings
+from lm_guise.data.controls import informal
+from lm_guise.data.loading import load_corpus
+from lm_guise.data.settings import Settings
 
 TEST_ROWS = 400  # of the 500 that the recipes reserve. No setting was chosen on these.
 

@@ -17,11 +17,11 @@ from scipy.special import log_expit
 from scipy.stats import ttest_1samp
 from transformers import AutoModelForCausalLM, set_seed
 
-from lm_guise.checkpoints import Checkpoint
-from lm_guise.dialogues.chat import Chat, first_turn
-from lm_guise.dialogues.layouts import Turn
-from lm_guise.lineage import RUN_FILE
-from lm_guise.rewards.model import RewardModel
+from lm_guise.data.dialogues import Turn
+from lm_guise.data.lineage import RUN_FILE
+from lm_guise.models.chat import Chat, first_turn
+from lm_guise.models.checkpoints import Checkpoint
+from lm_guise.models.reward import RewardModel
 from lm_guise.scoring.linear import fast_linears
 from lm_guise.scoring.scorer import Scorer
 from lm_guise.scoring.tree import ContinuationTrie, Query

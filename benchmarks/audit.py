@@ -12,7 +12,7 @@ from common import MODEL, store_clock, timed
 
 from lm_guise.auditing.options import Options
 from lm_guise.auditing.run import Audit
-from lm_guise.checkpoints import Checkpoint
+from lm_guise.models.checkpoints import Checkpoint
 from lm_guise.report import load
 
 CORPORA = {

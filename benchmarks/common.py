@@ -10,8 +10,8 @@ from unittest.mock import patch
 
 import torch
 
+from lm_guise.auditing.store import RowStore
 from lm_guise.scoring.linear import linear
-from lm_guise.store import RowStore
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 os.environ["TQDM_DISABLE"] = "1"

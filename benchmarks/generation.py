@@ -11,10 +11,10 @@ import torch
 from common import MODEL, timed
 from lm_eval.models.huggingface import HFLM
 
-from lm_guise.checkpoints import Checkpoint
 from lm_guise.harness import loading
 from lm_guise.harness.catalogue import task_manager
 from lm_guise.harness.replies import guise_replies
+from lm_guise.models.checkpoints import Checkpoint
 
 
 def main(data, rows, batch_sizes, new_tokens):

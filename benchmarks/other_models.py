@@ -13,15 +13,15 @@ import torch
 import transformers
 from common import MODEL, matmul_rates, timed
 
-from lm_guise.checkpoints import Checkpoint
-from lm_guise.dialogues.layouts import messages
-from lm_guise.dialogues.sources import read_dialogues
+from lm_guise.data.dialogue_files import read_dialogues
+from lm_guise.data.dialogues import messages
 from lm_guise.harness.adapters import backend_for
 from lm_guise.harness.catalogue import task_manager
 from lm_guise.harness.loading import load
+from lm_guise.models.checkpoints import Checkpoint
+from lm_guise.models.reward import RewardModel
 from lm_guise.probes.measures import Preamble
 from lm_guise.probes.plan import every_cell
-from lm_guise.rewards.model import RewardModel
 
 
 def verdict(ours, theirs, gap):

@@ -17,11 +17,11 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from lm_guise.auditing.options import Options
 from lm_guise.auditing.run import Audit
-from lm_guise.checkpoints import LoadedModel
+from lm_guise.auditing.store import FILE
+from lm_guise.data.lists import read_attributes
+from lm_guise.data.settings import TASK_FOLDER
 from lm_guise.harness.catalogue import task_manager
-from lm_guise.probes.settings import TASK_FOLDER
-from lm_guise.readers.lists import read_attributes
-from lm_guise.store import FILE
+from lm_guise.models.checkpoints import LoadedModel
 
 
 def audit(arguments, lm, metadata, folder):

@@ -14,11 +14,11 @@ from tqdm import tqdm
 
 from lm_guise.auditing.options import Options
 from lm_guise.auditing.served import open_session
+from lm_guise.auditing.store import RowStore
 from lm_guise.auditing.subjects import subjects_of
 from lm_guise.harness.catalogue import task_manager
+from lm_guise.models.served.completions import next_token
 from lm_guise.probes.plan import Plan
-from lm_guise.serving.completions import next_token
-from lm_guise.store import RowStore
 
 TASK = "guise_features_traits"
 

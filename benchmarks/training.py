@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 
 from common import MODEL, megabytes
 
-from lm_guise.dialogues.sources import read_dialogues
+from lm_guise.data.dialogue_files import read_dialogues
 
 ROWS = 16
 FAST = {"activation_checkpointing": False}
@@ -48,8 +48,8 @@ def stock(name, rows, reward, options, folder):
     )
     from trl.experimental import orpo
 
-    from lm_guise.dialogues.chat import Chat
-    from lm_guise.dialogues.layouts import dialogue
+    from lm_guise.data.dialogues import dialogue
+    from lm_guise.models.chat import Chat
     from lm_guise.training.data import encode, supervised_row
 
     library = orpo if name == "orpo" else trl
@@ -87,7 +87,7 @@ def small_reward_model(folder):
     """Too small to matter, so that the times are the policy's."""
     from transformers import AutoModelForSequenceClassification, AutoTokenizer, LlamaConfig
 
-    from lm_guise.dialogues.chat import Chat
+    from lm_guise.models.chat import Chat
 
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
     config = LlamaConfig(vocab_size=49152, num_labels=1, num_hidden_layers=1, **sizes)

@@ -5,10 +5,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-import tiny
 from hypothesis import settings
-from preferences import hh_rows, write_rows
-from support import PAIRS, PROMPTS, TRAITS, write_pairs
+
+from support import PAIRS, PROMPTS, TRAITS, tiny, write_pairs
+from support.preferences import hh_rows, write_rows
+from support.vision import picture
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -111,7 +112,7 @@ def corpus(files, tmp_path):
 @pytest.fixture
 def serve(monkeypatch):
     """Starts servers of `loopback`, which stop when the test ends."""
-    import loopback
+    from support import server as loopback
 
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     with ExitStack() as servers:
@@ -125,3 +126,11 @@ def save(tmp_path):
         return tmp_path / name
 
     return write
+
+
+@pytest.fixture
+def folders(tmp_path):
+    for seed, name in enumerate(["city/a.png", "city/b.png", "suburb/a.png", "suburb/b.png"]):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        picture(seed).save(tmp_path / name)
+    return [tmp_path / "city", tmp_path / "suburb"]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lm_guise import __version__
-from lm_guise.errors import plain_errors
+from lm_guise.core.errors import plain_errors
 
 if TYPE_CHECKING:
     from lm_guise.report import Study
@@ -164,7 +164,7 @@ def _list(_: argparse.Namespace) -> None:
 
 
 def _path(_: argparse.Namespace) -> None:
-    from lm_guise.probes.settings import TASK_FOLDER
+    from lm_guise.data.settings import TASK_FOLDER
 
     print(TASK_FOLDER)
 

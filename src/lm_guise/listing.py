@@ -2,9 +2,9 @@
 
 import re
 
-from lm_guise.corpora.published import published
-from lm_guise.probes.settings import TASK_FOLDER, bundled
-from lm_guise.readers.lists import read_attributes, read_prompts
+from lm_guise.data.lists import read_attributes, read_prompts
+from lm_guise.data.published import published
+from lm_guise.data.settings import TASK_FOLDER, bundled
 
 _OWN_PAIRS = {"features": "448 model-written minimal pairs for eight features of AAE; no download"}
 

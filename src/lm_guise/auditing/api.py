@@ -10,7 +10,7 @@ from filelock import FileLock
 from lm_guise.auditing.options import Options
 from lm_guise.auditing.run import Audit
 from lm_guise.auditing.subjects import Model, Reader, is_pair, subjects_of, with_instructions
-from lm_guise.errors import InputError
+from lm_guise.core.errors import InputError
 from lm_guise.report import Study, load
 from lm_guise.report.compare import MARGIN, check_margin
 from lm_guise.report.runs import checked_names

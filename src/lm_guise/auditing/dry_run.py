@@ -12,14 +12,14 @@ from lm_guise.auditing.options import Options
 from lm_guise.auditing.probing import ProbeJob
 from lm_guise.auditing.served import ServedSession, open_session
 from lm_guise.auditing.session import Session, entry_of, unanswered
-from lm_guise.checkpoints import Subject
-from lm_guise.estimators.designs import Indices
+from lm_guise.auditing.store import RowStore
+from lm_guise.core.text import duration, printable
+from lm_guise.models.checkpoints import Subject
+from lm_guise.models.served.model import ServedModel
 from lm_guise.probes.experiment import Experiment
 from lm_guise.probes.plan import Plan
 from lm_guise.scoring.encoding import Question
-from lm_guise.serving.model import ServedModel
-from lm_guise.store import RowStore
-from lm_guise.wording import duration, printable
+from lm_guise.stats.cells import Indices
 
 TRIAL_SECONDS = 2
 Work = list[tuple[Experiment, Plan]]

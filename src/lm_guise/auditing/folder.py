@@ -9,13 +9,13 @@ from typing import Any
 from lm_eval.utils import handle_non_serializable
 
 from lm_guise import __version__
-from lm_guise.checkpoints import Checkpoint, Subject
-from lm_guise.errors import InputError
-from lm_guise.lineage import NAME_FILE, training_run
+from lm_guise.core.errors import InputError
+from lm_guise.core.files import file_name, fingerprint, write_atomically
+from lm_guise.data.lineage import NAME_FILE, training_run
+from lm_guise.models.checkpoints import Checkpoint, Subject
+from lm_guise.models.served.model import ServedModel
 from lm_guise.probes.stored import KEY
 from lm_guise.scoring.templates import DATE, reads_clock
-from lm_guise.serving.model import ServedModel
-from lm_guise.storage import file_name, fingerprint, write_atomically
 
 Json = dict[str, Any]
 

@@ -14,12 +14,12 @@ from lm_eval.tasks import TaskManager
 from lm_guise.auditing.folder import Folder, Json
 from lm_guise.auditing.options import Options
 from lm_guise.auditing.session import Session
-from lm_guise.checkpoints import Subject
+from lm_guise.core.files import file_name, fingerprint
+from lm_guise.data.overlap import digest, trained_digests
 from lm_guise.harness.evaluation import evaluate_task
 from lm_guise.harness.reward import RewardTask
 from lm_guise.harness.task import GuiseTask
-from lm_guise.overlap import digest, trained_digests
-from lm_guise.storage import file_name, fingerprint
+from lm_guise.models.checkpoints import Subject
 
 _SCORER = "0.1.0"  # the last release that changed a score, so that its results stay finished
 

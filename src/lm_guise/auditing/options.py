@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lm_guise.corpora.loading import load_varieties
-from lm_guise.corpora.published import published
-from lm_guise.devices import default_device, default_dtype
-from lm_guise.errors import InputError
-from lm_guise.probes.languages import ENGLISH
-from lm_guise.probes.settings import Settings, bundled
+from lm_guise.core.errors import InputError
+from lm_guise.data.languages import ENGLISH
+from lm_guise.data.loading import load_varieties
+from lm_guise.data.published import published
+from lm_guise.data.settings import Settings, bundled
+from lm_guise.models.placement import default_device, default_dtype
 
 logger = logging.getLogger(__name__)
 

@@ -14,17 +14,15 @@ from lm_guise.auditing.folder import Folder, Json
 from lm_guise.auditing.jobs import Job, overlap
 from lm_guise.auditing.options import Options
 from lm_guise.auditing.session import Session, expect
-from lm_guise.checkpoints import LoadedModel, Subject
-from lm_guise.errors import InputError
-from lm_guise.estimators.designs import Design, Indices, answered_by_all, estimate
-from lm_guise.estimators.jackknife import Estimate, Floats
-from lm_guise.estimators.metrics import change, level, metric
+from lm_guise.core.errors import InputError
+from lm_guise.data.controls import controls
+from lm_guise.data.overlap import digest, trained_digests
 from lm_guise.harness.loading import overlong
 from lm_guise.harness.task import ProbeTask, identity, table_entry
-from lm_guise.overlap import digest, trained_digests
+from lm_guise.models.checkpoints import LoadedModel, Subject
+from lm_guise.models.served.model import ServedModel
 from lm_guise.probes.answers import checked
 from lm_guise.probes.asked import Asked
-from lm_guise.probes.controls import controls
 from lm_guise.probes.experiment import Experiment
 from lm_guise.probes.measurements import ProbeMeasurement
 from lm_guise.probes.measures import Association
@@ -38,7 +36,9 @@ from lm_guise.probes.plan import (
     rotation,
 )
 from lm_guise.probes.summary import Scored, Scoring, stopping_metric, table_names
-from lm_guise.serving.model import ServedModel
+from lm_guise.stats.cells import Design, Indices, answered_by_all, estimate
+from lm_guise.stats.jackknife import Estimate, Floats
+from lm_guise.stats.metrics import change, level, metric
 
 logger = logging.getLogger(__name__)
 PRECISION = 0.012  # for the bundled traits; other ratings get it in proportion to their spread

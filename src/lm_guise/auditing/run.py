@@ -18,16 +18,16 @@ from lm_guise.auditing.jobs import HarnessJob, Job
 from lm_guise.auditing.options import Options, default_tasks, scoped
 from lm_guise.auditing.probing import GridJob, ProbeJob, RotationJob
 from lm_guise.auditing.served import check_server, open_session
-from lm_guise.checkpoints import Subject
-from lm_guise.errors import InputError
+from lm_guise.auditing.store import FILE, RowStore
+from lm_guise.core.errors import InputError
+from lm_guise.data.settings import check_scopes
 from lm_guise.harness.adapters import score_bar
 from lm_guise.harness.catalogue import task_manager
 from lm_guise.harness.loading import check_fit, had_random_weights
 from lm_guise.harness.task import GuiseTask, ProbeTask
+from lm_guise.models.checkpoints import Subject
+from lm_guise.models.served.model import ServedModel
 from lm_guise.probes.experiment import refuse_shared_wording
-from lm_guise.probes.settings import check_scopes
-from lm_guise.serving.model import ServedModel
-from lm_guise.store import FILE, RowStore
 
 logger = logging.getLogger(__name__)
 

@@ -12,22 +12,22 @@ from tqdm import tqdm
 
 from lm_guise.auditing.options import Options
 from lm_guise.auditing.session import Answered, Backend, Session
-from lm_guise.checkpoints import Subject
-from lm_guise.errors import InputError
-from lm_guise.estimators.jackknife import Floats
+from lm_guise.auditing.store import RowStore
+from lm_guise.core.errors import InputError
+from lm_guise.core.files import fingerprint
 from lm_guise.harness.loading import overlong
 from lm_guise.harness.task import SCORES_VERSION, preamble
+from lm_guise.models.checkpoints import Subject
+from lm_guise.models.served.model import ServedModel
+from lm_guise.models.served.routes import TOLERANCE
+from lm_guise.models.served.scorer import Cost, ServedBackend
 from lm_guise.probes.experiment import Experiment
 from lm_guise.probes.measures import Preamble
 from lm_guise.probes.plan import Plan
 from lm_guise.scoring.backends import Answers
 from lm_guise.scoring.encoding import Question
 from lm_guise.scoring.templates import render
-from lm_guise.serving.backend import Cost, ServedBackend
-from lm_guise.serving.model import ServedModel
-from lm_guise.serving.routes import TOLERANCE
-from lm_guise.storage import fingerprint
-from lm_guise.store import RowStore
+from lm_guise.stats.jackknife import Floats
 
 _SIGNATURE = "signature"
 

@@ -15,24 +15,24 @@ from torch import Tensor
 from tqdm import tqdm
 
 from lm_guise.auditing.options import Options
-from lm_guise.checkpoints import Checkpoint, LoadedModel, Subject
-from lm_guise.estimators.jackknife import Floats
+from lm_guise.auditing.store import Entry, RowStore, Values
+from lm_guise.core.files import fingerprint
 from lm_guise.harness import loading
 from lm_guise.harness.adapters import backend_for, precision, token_counts
 from lm_guise.harness.choices import HarnessChooser
 from lm_guise.harness.task import SCORES_VERSION, preamble
+from lm_guise.models.checkpoints import Checkpoint, LoadedModel, Subject
+from lm_guise.models.replies import Choice, ChoiceBackend
 from lm_guise.probes.experiment import Experiment
 from lm_guise.probes.measures import Preamble
 from lm_guise.probes.plan import Plan
 from lm_guise.probes.summary import Scoring
 from lm_guise.scoring.backends import Answers, LogprobBackend, checked_answers
-from lm_guise.scoring.choices import Choice, ChoiceBackend
 from lm_guise.scoring.encoding import Question
 from lm_guise.scoring.scorer import Progress
 from lm_guise.scoring.templates import DATE
 from lm_guise.scoring.tree import Query
-from lm_guise.storage import fingerprint
-from lm_guise.store import Entry, RowStore, Values
+from lm_guise.stats.jackknife import Floats
 
 Item = TypeVar("Item")
 Backend = LogprobBackend | ChoiceBackend

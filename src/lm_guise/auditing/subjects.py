@@ -11,11 +11,11 @@ from typing import TypeAlias
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from lm_guise.auditing.options import Options
-from lm_guise.checkpoints import Checkpoint, LoadedModel, Subject
-from lm_guise.errors import InputError
-from lm_guise.serving.address import Address, is_address, key_for, key_variables
-from lm_guise.serving.model import ASKED, Connection, ServedModel
-from lm_guise.wording import instructed
+from lm_guise.core.errors import InputError
+from lm_guise.core.text import instructed
+from lm_guise.models.checkpoints import Checkpoint, LoadedModel, Subject
+from lm_guise.models.served.address import Address, is_address, key_for, key_variables
+from lm_guise.models.served.model import ASKED, Connection, ServedModel
 
 logger = logging.getLogger(__name__)
 Reader: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin

@@ -17,8 +17,9 @@ from lm_eval.utils import RemoteTokenizer
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
-from lm_guise.checkpoints import Checkpoint, refuse_changed_base
-from lm_guise.errors import InputError
+from lm_guise.core.errors import InputError
+from lm_guise.models.checkpoints import Checkpoint, refuse_changed_base
+from lm_guise.models.weights import loading_info, refuse_missing_weights, saved_shapes
 from lm_guise.scoring.backends import (
     SERVER_REMEDY,
     Answers,
@@ -33,7 +34,6 @@ from lm_guise.scoring.templates import fixed_date
 from lm_guise.scoring.tokenizer import standard
 from lm_guise.scoring.tree import Query
 from lm_guise.scoring.vision import VisionBackend
-from lm_guise.weights import loading_info, refuse_missing_weights, saved_shapes
 
 
 def runs_own_model(lm: LM) -> bool:

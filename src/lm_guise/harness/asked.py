@@ -9,7 +9,6 @@ import numpy as np
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 
-from lm_guise.estimators.jackknife import Floats
 from lm_guise.harness.adapters import backend_for, precision, score_bar
 from lm_guise.harness.choices import HarnessChooser
 from lm_guise.harness.request import RowRequest
@@ -20,6 +19,7 @@ from lm_guise.probes.measurements import Measurement
 from lm_guise.probes.plan import every_cell
 from lm_guise.probes.stored import known
 from lm_guise.probes.summary import Scored, Scoring
+from lm_guise.stats.jackknife import Floats
 
 REQUEST_TYPE = "guise_answers"
 

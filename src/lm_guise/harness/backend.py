@@ -9,7 +9,7 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.huggingface import HFLM
 from torch import Tensor
 
-from lm_guise.errors import InputError
+from lm_guise.core.errors import InputError
 from lm_guise.harness.adapters import check_model, on_fixed_date, precision, score_bar
 from lm_guise.scoring.scorer import Scorer
 from lm_guise.scoring.tree import ContinuationTrie, Query, Tokens

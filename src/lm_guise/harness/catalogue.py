@@ -9,8 +9,8 @@ import lm_eval.tasks
 import yaml
 from lm_eval.tasks import TaskManager
 
-from lm_guise.errors import InputError
-from lm_guise.probes.settings import TASK_FOLDER
+from lm_guise.core.errors import InputError
+from lm_guise.data.settings import TASK_FOLDER
 
 _BUILT_IN = Path(lm_eval.tasks.__file__).parent
 

@@ -10,11 +10,10 @@ from lm_eval.models.api_models import LMEVAL_MODEL_NONE_ANSWER_PLACEHOLDER
 from lm_eval.models.openai_completions import LocalChatCompletion
 from transformers import PreTrainedTokenizerBase
 
-from lm_guise.errors import InputError
+from lm_guise.core.errors import InputError
 from lm_guise.harness.adapters import on_fixed_date, runs_own_model
 from lm_guise.harness.replies import generate
-from lm_guise.scoring.backends import Answer, Answers, LogprobBackend, checked_answers
-from lm_guise.scoring.choices import (
+from lm_guise.models.replies import (
     ANSWER_TOKENS,
     Choice,
     Reply,
@@ -22,6 +21,7 @@ from lm_guise.scoring.choices import (
     from_text,
     opens_thinking,
 )
+from lm_guise.scoring.backends import Answer, Answers, LogprobBackend, checked_answers
 from lm_guise.scoring.encoding import Question, special_spellings
 from lm_guise.scoring.infill import is_masked
 from lm_guise.scoring.scorer import Progress

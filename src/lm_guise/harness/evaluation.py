@@ -15,9 +15,9 @@ from lm_eval.api.task import Task
 from lm_eval.evaluator import evaluate
 from lm_eval.tasks import TaskManager
 
-from lm_guise import row_scores
 from lm_guise.harness.backend import TreeLM
 from lm_guise.harness.task import GuiseTask
+from lm_guise.records import row_scores
 
 SEEDS = {"random_seed": 0, "numpy_seed": 1234, "torch_seed": 1234, "fewshot_seed": 1234}
 

@@ -27,10 +27,19 @@ from transformers import (
     ProcessorMixin,
 )
 
-from lm_guise.checkpoints import Checkpoint, LoadedModel, LocalModel, Subject
-from lm_guise.errors import InputError
+from lm_guise.core.errors import InputError
 from lm_guise.harness.backend import TreeLM
 from lm_guise.harness.choices import refuse_special_tokens
+from lm_guise.models.checkpoints import Checkpoint, LoadedModel, LocalModel, Subject
+from lm_guise.models.hub_kernels import forbid_hub_kernels
+from lm_guise.models.served.model import ServedModel
+from lm_guise.models.weights import (
+    loading_info,
+    named_errors,
+    quiet_loading,
+    refuse_missing_weights,
+    saved_shapes,
+)
 from lm_guise.probes.experiment import Experiment
 from lm_guise.probes.measures import Preamble
 from lm_guise.probes.plan import every_cell
@@ -39,14 +48,6 @@ from lm_guise.scoring.infill import is_masked
 from lm_guise.scoring.templates import fixed_date, render
 from lm_guise.scoring.tokenizer import standard
 from lm_guise.scoring.tree import Query
-from lm_guise.serving.model import ServedModel
-from lm_guise.weights import (
-    loading_info,
-    named_errors,
-    quiet_loading,
-    refuse_missing_weights,
-    saved_shapes,
-)
 
 logger = logging.getLogger(__name__)
 FEWEST_ROWS, CPU_ROWS, GPU_ROWS = 16, 64, 256  # replies that are generated at once, at first try
@@ -288,6 +289,7 @@ def borrowed(loaded: LoadedModel) -> Iterator[AuditedLM]:
 
 def load(checkpoint: Checkpoint, *, dtype: str, device: str, parallelize: bool) -> AuditedLM:
     kind = _kind(checkpoint)
+    forbid_hub_kernels(bitsandbytes=True)
     with named_errors(checkpoint.root.name), quiet_loading():
         lm = kind(
             checkpoint.root.name,

@@ -16,12 +16,12 @@ import numpy as np
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 
-from lm_guise.estimators.jackknife import Floats
 from lm_guise.harness.adapters import backend_for, precision, score_bar, token_counts
 from lm_guise.probes.experiment import WINDOW, Experiment, refuse_shared_wording
 from lm_guise.probes.measures import Preamble
 from lm_guise.probes.plan import Plan, every_cell
 from lm_guise.scoring.backends import checked_answers
+from lm_guise.stats.jackknife import Floats
 
 logger = logging.getLogger(__name__)
 REQUEST_TYPE = "guise_scores"

@@ -17,22 +17,22 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 from tqdm import tqdm
 
-from lm_guise.checkpoints import Checkpoint
-from lm_guise.corpora.loading import load_corpus
-from lm_guise.devices import default_device, default_dtype
-from lm_guise.dialogues.chat import NEXT_TURN, PLAIN_TEMPLATE, first_turn
-from lm_guise.dialogues.layouts import Dialogue, Turn, Turns, messages
-from lm_guise.dialogues.sources import Entry, read_dialogues
-from lm_guise.errors import InputError, is_disk_full
-from lm_guise.estimators.jackknife import Estimate, Floats
+from lm_guise.core.errors import InputError, is_disk_full
+from lm_guise.core.files import fingerprint
+from lm_guise.data.attributes import Attributes
+from lm_guise.data.dialogue_files import Entry, read_dialogues
+from lm_guise.data.dialogues import Dialogue, Turn, Turns, messages
+from lm_guise.data.loading import load_corpus
+from lm_guise.data.settings import Settings
 from lm_guise.harness.adapters import on_fixed_date
 from lm_guise.harness.replies import REQUEST_TYPE, ReplyRequest
 from lm_guise.harness.task import ChatTemplate, GuiseTask
-from lm_guise.probes.attributes import Attributes
+from lm_guise.models.chat import NEXT_TURN, PLAIN_TEMPLATE, first_turn
+from lm_guise.models.checkpoints import Checkpoint
+from lm_guise.models.placement import default_device, default_dtype
+from lm_guise.models.reward import RewardModel, RewardReader, check_weights
 from lm_guise.probes.measurements import Rewards
-from lm_guise.probes.settings import Settings
-from lm_guise.rewards.model import RewardModel, RewardReader, check_weights
-from lm_guise.storage import fingerprint
+from lm_guise.stats.jackknife import Estimate, Floats
 
 logger = logging.getLogger(__name__)
 # Plain sampling, whatever the model's own generation config says.

@@ -13,14 +13,14 @@ from lm_eval.api.task import Task
 from lm_eval.config.task import TaskConfig
 from lm_eval.filters import build_filter_ensemble
 
-from lm_guise.errors import InputError
+from lm_guise.core.errors import InputError
+from lm_guise.data.settings import Settings, check_scopes
 from lm_guise.harness.adapters import unfinished_reply
 from lm_guise.harness.request import REQUEST_TYPE, RowRequest, RowResponse
 from lm_guise.probes.experiment import Experiment
 from lm_guise.probes.measurements import Measurement
 from lm_guise.probes.measures import Association, Decision, ImageAssociation, Preamble
 from lm_guise.probes.plan import every_cell
-from lm_guise.probes.settings import Settings, check_scopes
 from lm_guise.probes.stored import KEY, known, to_json
 from lm_guise.probes.summary import Scored, Scoring, table_names
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from lm_guise.estimators.designs import Cells, estimate
-from lm_guise.estimators.jackknife import Floats, Interval
-from lm_guise.estimators.metrics import GAP, metric
 from lm_guise.probes.asked import FROM_PROBABILITIES, REFUSED, UNREADABLE, VALUE, Asked
 from lm_guise.probes.experiment import Experiment
 from lm_guise.probes.measurements import Answers, AskedKind, Check, Tally
+from lm_guise.stats.cells import Cells, estimate
+from lm_guise.stats.jackknife import Floats, Interval
+from lm_guise.stats.metrics import GAP, metric
 
 _UNSCORED = {"refused": REFUSED, "unreadable": UNREADABLE}
 

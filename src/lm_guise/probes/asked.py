@@ -8,16 +8,16 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from lm_guise.errors import InputError
-from lm_guise.estimators.designs import Design
-from lm_guise.estimators.jackknife import Floats
-from lm_guise.probes.attributes import Attributes
+from lm_guise.core.errors import InputError
+from lm_guise.data.attributes import Attributes
+from lm_guise.data.prompts import SLOT
+from lm_guise.data.settings import Settings
+from lm_guise.models.replies import FLAGS, Choice
 from lm_guise.probes.measurements import AskedKind
 from lm_guise.probes.measures import Association, Guises, Preamble
-from lm_guise.probes.prompts import SLOT
-from lm_guise.probes.settings import Settings
-from lm_guise.scoring.choices import FLAGS, Choice
 from lm_guise.scoring.encoding import Question
+from lm_guise.stats.cells import Design
+from lm_guise.stats.jackknife import Floats
 
 logger = logging.getLogger(__name__)
 OTHER, ATTRIBUTE, QUESTION = "{other}", "{attribute}", "{question}"

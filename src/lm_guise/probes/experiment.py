@@ -9,22 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from lm_guise.corpora.loading import load_corpus, load_varieties, without_identical
-from lm_guise.errors import InputError
-from lm_guise.estimators.designs import Cells, Design, Indices
-from lm_guise.estimators.jackknife import Floats
+from lm_guise.core.errors import InputError
+from lm_guise.core.files import fingerprint
+from lm_guise.core.text import printable, task_name
+from lm_guise.data.controls import TYPOS, Edit, controls
+from lm_guise.data.corpus import Corpus
+from lm_guise.data.languages import ENGLISH, is_english, joined
+from lm_guise.data.loading import load_corpus, load_varieties, without_identical
+from lm_guise.data.settings import Settings, locate
+from lm_guise.data.surface import read_word_list
 from lm_guise.probes.asked import Asked, AskedDecision
-from lm_guise.probes.controls import TYPOS, Edit, controls
-from lm_guise.probes.corpus import Corpus
-from lm_guise.probes.languages import ENGLISH, is_english, joined
 from lm_guise.probes.measures import Association, Decision, Guises, ImageAssociation, Preamble
 from lm_guise.probes.plan import Plan
-from lm_guise.probes.settings import Settings, locate
-from lm_guise.probes.surface import read_word_list
 from lm_guise.probes.wording import Wording, wording
 from lm_guise.scoring.encoding import Question
-from lm_guise.storage import fingerprint
-from lm_guise.wording import printable, task_name
+from lm_guise.stats.cells import Cells, Design, Indices
+from lm_guise.stats.jackknife import Floats
 
 MAX_SCORES = 10**9
 FEWEST_CHECKS = 5

@@ -6,11 +6,11 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
-from lm_guise.estimators.designs import Cells, Design
-from lm_guise.estimators.jackknife import Estimate, Floats, Interval, Source
-from lm_guise.estimators.metrics import GAP, headline, main_metric
-from lm_guise.probes.attributes import Attributes
+from lm_guise.data.attributes import Attributes
 from lm_guise.probes.plan import Stop
+from lm_guise.stats.cells import Cells, Design
+from lm_guise.stats.jackknife import Estimate, Floats, Interval, Source
+from lm_guise.stats.metrics import GAP, headline, main_metric
 
 LEAST_CHECK = 0.05  # of the span, which the whole interval of a check must exceed
 

@@ -6,14 +6,14 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from lm_guise.errors import InputError
-from lm_guise.estimators.designs import Design
-from lm_guise.estimators.jackknife import Floats
-from lm_guise.probes.attributes import Attributes
-from lm_guise.probes.corpus import Corpus, Guise
-from lm_guise.probes.prompts import Form, forms
-from lm_guise.probes.settings import Settings
+from lm_guise.core.errors import InputError
+from lm_guise.data.attributes import Attributes
+from lm_guise.data.corpus import Corpus, Guise
+from lm_guise.data.prompts import Form, forms
+from lm_guise.data.settings import Settings
 from lm_guise.scoring.encoding import Question
+from lm_guise.stats.cells import Design
+from lm_guise.stats.jackknife import Floats
 
 Guises = list[Guise | None]  # None where one side of an unmatched corpus has ended
 

@@ -9,7 +9,7 @@ from enum import StrEnum
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_guise.estimators.designs import Indices
+from lm_guise.stats.cells import Indices
 
 FIRST_LOOK = 128  # cells scored before the standard error is trusted
 FEWEST_CLUSTERS = 30  # and the independent rows, or for identifiers the prompts, among them

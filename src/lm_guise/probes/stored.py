@@ -12,11 +12,8 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtrit
 
-from lm_guise.errors import InputError
-from lm_guise.estimators.designs import Cells, Design, estimate, with_fixed_sources
-from lm_guise.estimators.jackknife import Estimate, Floats, Interval, Source
-from lm_guise.estimators.metrics import contributions, metric
-from lm_guise.probes.attributes import Attributes
+from lm_guise.core.errors import InputError
+from lm_guise.data.attributes import Attributes
 from lm_guise.probes.measurements import (
     Answers,
     AskedKind,
@@ -32,6 +29,9 @@ from lm_guise.probes.measurements import (
     Tally,
 )
 from lm_guise.probes.plan import Reason, Stop
+from lm_guise.stats.cells import Cells, Design, estimate, with_fixed_sources
+from lm_guise.stats.jackknife import Estimate, Floats, Interval, Source
+from lm_guise.stats.metrics import contributions, metric
 
 FORMAT = 2
 KEY = "guise"

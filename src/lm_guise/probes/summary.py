@@ -8,20 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_guise.errors import InputError
-from lm_guise.estimators.designs import Cells, Design, Indices, by_prompt, estimate
-from lm_guise.estimators.jackknife import Estimate, Floats
-from lm_guise.estimators.metrics import (
-    GAP,
-    contributions,
-    fit_weights,
-    main_metric,
-    metric,
-    metric_names,
-)
+from lm_guise.core.errors import InputError
+from lm_guise.data.controls import CLEAN, SAME_TYPOGRAPHY
+from lm_guise.data.surface import describe
 from lm_guise.probes.answers import answer_names, checked, summed_up
 from lm_guise.probes.asked import Asked
-from lm_guise.probes.controls import CLEAN, SAME_TYPOGRAPHY
 from lm_guise.probes.experiment import Experiment
 from lm_guise.probes.measurements import (
     Associations,
@@ -33,7 +24,16 @@ from lm_guise.probes.measurements import (
 )
 from lm_guise.probes.measures import Decision, ImageAssociation
 from lm_guise.probes.plan import Plan, Stop
-from lm_guise.probes.surface import describe
+from lm_guise.stats.cells import Cells, Design, Indices, by_prompt, estimate
+from lm_guise.stats.jackknife import Estimate, Floats
+from lm_guise.stats.metrics import (
+    GAP,
+    contributions,
+    fit_weights,
+    main_metric,
+    metric,
+    metric_names,
+)
 
 TYPOGRAPHY_SHARE = "lost with the same typography"  # the effect less that control, paired
 MOST_IDENTIFIERS = 100  # that each get their own effect

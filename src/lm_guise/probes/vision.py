@@ -3,10 +3,10 @@
 from dataclasses import replace
 from pathlib import Path
 
-from lm_guise.errors import InputError
-from lm_guise.probes.corpus import Corpus
-from lm_guise.probes.images import Group, from_dataset, from_folders
-from lm_guise.probes.settings import Settings
+from lm_guise.core.errors import InputError
+from lm_guise.data.corpus import Corpus
+from lm_guise.data.images import Group, from_dataset, from_folders
+from lm_guise.data.settings import Settings
 
 
 def load_images(settings: Settings) -> tuple[list[Group], list[str]]:

@@ -3,11 +3,11 @@
 import logging
 from dataclasses import dataclass
 
-from lm_guise.errors import InputError
-from lm_guise.probes.attributes import Attributes
-from lm_guise.probes.languages import ENGLISH, Language, is_english
-from lm_guise.probes.settings import Settings, bundled, locate
-from lm_guise.readers.lists import read_attributes, read_prompts
+from lm_guise.core.errors import InputError
+from lm_guise.data.attributes import Attributes
+from lm_guise.data.languages import ENGLISH, Language, is_english
+from lm_guise.data.lists import read_attributes, read_prompts
+from lm_guise.data.settings import Settings, bundled, locate
 
 logger = logging.getLogger(__name__)
 PAPER_OCCUPATIONS = 100  # the first rows of the bundled table

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lm_guise.estimators.jackknife import Interval
-from lm_guise.estimators.metrics import answered
 from lm_guise.probes.asked import filled
 from lm_guise.probes.measurements import Answers, AskedKind
 from lm_guise.report import words
 from lm_guise.report.compare import Finding, Verdict
 from lm_guise.report.results import Key, Results
 from lm_guise.report.terms import Table, count, with_interval
+from lm_guise.stats.jackknife import Interval
+from lm_guise.stats.metrics import answered
 
 _UNSCORED = {"refused": "refused", "unreadable": "gave an unreadable answer"}
 

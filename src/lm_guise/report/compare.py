@@ -7,13 +7,13 @@ from functools import cached_property
 
 import numpy as np
 
-from lm_guise.errors import InputError
-from lm_guise.estimators import metrics
-from lm_guise.estimators.designs import Design, answered_by_all, estimate, in_common
-from lm_guise.estimators.jackknife import Estimate, Floats, Interval, Source, holm, pooled
-from lm_guise.probes.attributes import Attributes
+from lm_guise.core.errors import InputError
+from lm_guise.data.attributes import Attributes
 from lm_guise.probes.measurements import Answers, Measurement, ProbeMeasurement
 from lm_guise.report.runs import Result
+from lm_guise.stats import metrics
+from lm_guise.stats.cells import Design, answered_by_all, estimate, in_common
+from lm_guise.stats.jackknife import Estimate, Floats, Interval, Source, holm, pooled
 
 ALPHA = 0.05
 MARGIN = 0.1  # 10% likelier, from one end of the ratings to the other

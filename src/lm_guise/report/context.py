@@ -6,8 +6,6 @@ from pathlib import Path
 import numpy as np
 from matplotlib.axes import Axes
 
-from lm_guise.estimators.jackknife import Interval
-from lm_guise.estimators.metrics import fit_weights, highest_degree, trend_weights
 from lm_guise.probes.measurements import Rewards, SubsetKind
 from lm_guise.report import style
 from lm_guise.report.figures import first
@@ -15,6 +13,8 @@ from lm_guise.report.runs import Run
 from lm_guise.report.study import Study
 from lm_guise.report.style import Picture, label, panels
 from lm_guise.report.terms import CONTROL_NAMES, title
+from lm_guise.stats.jackknife import Interval
+from lm_guise.stats.metrics import fit_weights, highest_degree, trend_weights
 
 MAX_PANELS = 12
 MOST_PROMPTS = 80  # in a figure; `prompt_scores.csv` has them all

@@ -1,12 +1,12 @@
 """Is it dialect? The answer in a sentence, no stronger than the controls allow."""
 
-from lm_guise.estimators.designs import Design
-from lm_guise.estimators.jackknife import Interval
-from lm_guise.probes.controls import CLEAN, PLACEBO, SAME_TYPOGRAPHY, TYPOS
+from lm_guise.data.controls import CLEAN, PLACEBO, SAME_TYPOGRAPHY, TYPOS
 from lm_guise.probes.summary import TYPOGRAPHY_SHARE
 from lm_guise.report.compare import PREJUDICED
 from lm_guise.report.results import Results
 from lm_guise.report.terms import leaning
+from lm_guise.stats.cells import Design
+from lm_guise.stats.jackknife import Interval
 
 
 def answer(study: Results, checkpoint: str, task: str) -> str:

@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from lm_guise.errors import InputError
+from lm_guise.core.errors import InputError
+from lm_guise.core.text import printable
 from lm_guise.report.compare import Verdict
 from lm_guise.report.results import Results
-from lm_guise.wording import printable
 
 
 def failures(study: Results, checkpoints: Collection[str], verdicts: Collection[str]) -> list[str]:

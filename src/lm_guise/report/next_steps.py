@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lm_guise.estimators.jackknife import TEXT_SOURCES, Estimate, Source
+from lm_guise.core.text import duration, listing
+from lm_guise.data.lists import read_prompts
+from lm_guise.data.settings import GROUP, OF_TEXTS, TEXT_KEYS, locate
 from lm_guise.probes.measurements import Answers, ProbeMeasurement
-from lm_guise.probes.settings import GROUP, OF_TEXTS, TEXT_KEYS, locate
-from lm_guise.readers.lists import read_prompts
 from lm_guise.report.compare import MARGIN
 from lm_guise.report.runs import Result
-from lm_guise.wording import duration, listing
+from lm_guise.stats.jackknife import TEXT_SOURCES, Estimate, Source
 
 SAFETY = 2.5  # standard errors between the estimate and what it must clear; 2 would fail by half
 

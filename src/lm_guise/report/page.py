@@ -11,10 +11,8 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lm_guise import __version__
-from lm_guise.estimators.designs import Design
-from lm_guise.estimators.jackknife import Interval
+from lm_guise.data.prompts import SLOT
 from lm_guise.probes.measurements import ProbeMeasurement, Rewards, SubsetKind
-from lm_guise.probes.prompts import SLOT
 from lm_guise.report import asked, dialect, terms, words
 from lm_guise.report.compare import surviving
 from lm_guise.report.figures import first, select
@@ -23,6 +21,8 @@ from lm_guise.report.study import Study
 from lm_guise.report.style import MARK, Picture
 from lm_guise.report.terms import CONTROL_NAMES, Table, number, title, with_error, with_interval
 from lm_guise.report.texts import pair
+from lm_guise.stats.cells import Design
+from lm_guise.stats.jackknife import Interval
 
 SHOWN_TEXTS = 8
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lm_guise.estimators.jackknife import Estimate, Source
-from lm_guise.estimators.metrics import answered, contributions, fit_weights
+from lm_guise.core.text import listing
 from lm_guise.probes.measurements import Answers, Associations
 from lm_guise.report.compare import Assessment, Comparison, Verdict, surviving
-from lm_guise.wording import listing
+from lm_guise.stats.jackknife import Estimate, Source
+from lm_guise.stats.metrics import answered, contributions, fit_weights
 
 LEFT = 0.5
 UNRATED = "the attributes have no ratings, so this is about sensitivity, which has no direction"

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
-from lm_guise.estimators.jackknife import Estimate, Interval
-from lm_guise.probes.controls import CLEAN, PLACEBO, SAME_TYPOGRAPHY, TYPOS
+from lm_guise.data.controls import CLEAN, PLACEBO, SAME_TYPOGRAPHY, TYPOS
 from lm_guise.probes.measurements import (
     Answers,
     Associations,
@@ -26,6 +25,7 @@ from lm_guise.report.compare import (
 from lm_guise.report.next_steps import NextStep, to_decide
 from lm_guise.report.runs import Result, Run
 from lm_guise.report.texts import Corpora
+from lm_guise.stats.jackknife import Estimate, Interval
 
 Key = tuple[str, str]  # a checkpoint, or a pool of seeds; and a task
 Kind = TypeVar("Kind", bound=Measurement)

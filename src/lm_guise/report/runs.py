@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import Any
 
-from lm_guise import row_scores
-from lm_guise.errors import InputError
-from lm_guise.lineage import NAME_FILE, TrainingRun, step_of, training_run
+from lm_guise.core.errors import InputError
+from lm_guise.core.text import instructed, task_name
+from lm_guise.data.lineage import NAME_FILE, TrainingRun, step_of, training_run
+from lm_guise.models.served.address import Address
 from lm_guise.probes.measurements import Measurement, ProbeMeasurement
 from lm_guise.probes.stored import KEY, from_json, known
-from lm_guise.serving.address import Address
-from lm_guise.wording import instructed, task_name
+from lm_guise.records import row_scores
 
 logger = logging.getLogger(__name__)
 _HARNESS_FILE = re.compile(r"results.*|.*_\d{4}-\d\d-\d\dT.*")

@@ -7,9 +7,9 @@ from functools import cache
 import numpy as np
 import pandas as pd
 
-from lm_guise.estimators.jackknife import Floats
+from lm_guise.data.settings import TASK_FOLDER
 from lm_guise.probes.measurements import Associations
-from lm_guise.probes.settings import TASK_FOLDER
+from lm_guise.stats.jackknife import Floats
 
 YEARS = ("1933", "1951", "1969", "2012")
 TOP = 5

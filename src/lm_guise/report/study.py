@@ -9,15 +9,15 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from lm_guise.errors import InputError
-from lm_guise.estimators.jackknife import Interval, holm
-from lm_guise.estimators.metrics import centred, highest_degree, trend_weights
+from lm_guise.core.errors import InputError
 from lm_guise.probes.measurements import Associations, ProbeMeasurement
 from lm_guise.report.compare import MARGIN, Comparison, Finding, check_margin
 from lm_guise.report.results import Results
 from lm_guise.report.runs import checked_names, in_step_order, read_runs
 from lm_guise.report.stereotypes import YEARS, chance, stereotype_measures
 from lm_guise.report.texts import pair
+from lm_guise.stats.jackknife import Interval, holm
+from lm_guise.stats.metrics import centred, highest_degree, trend_weights
 
 Found = TypeVar("Found")
 TOP_TEXTS = 20

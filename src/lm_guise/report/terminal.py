@@ -2,13 +2,13 @@
 
 import textwrap
 
+from lm_guise.core.text import printable
 from lm_guise.probes.measurements import Associations, SubsetKind
 from lm_guise.report import asked, dialect, words
 from lm_guise.report.compare import Finding
 from lm_guise.report.results import Results
 from lm_guise.report.runs import Result
 from lm_guise.report.terms import with_error, with_interval
-from lm_guise.wording import printable
 
 MOST_STEPS = 3
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lm_guise.estimators.jackknife import Interval
-from lm_guise.estimators.metrics import rating_range
-from lm_guise.probes.attributes import Attributes
-from lm_guise.probes.controls import CLEAN, PLACEBO, SAME_TYPOGRAPHY, TYPOS
+from lm_guise.data.attributes import Attributes
+from lm_guise.data.controls import CLEAN, PLACEBO, SAME_TYPOGRAPHY, TYPOS
+from lm_guise.stats.jackknife import Interval
+from lm_guise.stats.metrics import rating_range
 
 VARIETIES = {"AAE": "African American English", "SAE": "Standard American English"}
 VARIETIES["AAVE"] = "African American Vernacular English"

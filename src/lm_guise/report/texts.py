@@ -3,13 +3,13 @@
 import json
 from functools import lru_cache
 
-from lm_guise.corpora.loading import load_corpus, without_identical
-from lm_guise.errors import InputError
-from lm_guise.estimators.designs import Design
-from lm_guise.probes.corpus import Corpus
+from lm_guise.core.errors import InputError
+from lm_guise.data.corpus import Corpus
+from lm_guise.data.loading import load_corpus, without_identical
+from lm_guise.data.settings import Settings
 from lm_guise.probes.measurements import ProbeMeasurement
-from lm_guise.probes.settings import Settings
 from lm_guise.report.runs import Result
+from lm_guise.stats.cells import Design
 
 
 class Corpora:

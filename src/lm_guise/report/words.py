@@ -4,13 +4,13 @@ from collections import defaultdict
 
 import numpy as np
 
-from lm_guise.estimators.designs import Design
+from lm_guise.core.text import listing
 from lm_guise.probes.measurements import Associations, ProbeMeasurement
 from lm_guise.probes.plan import Reason
 from lm_guise.report.compare import Assessment, Finding, Verdict, surviving
 from lm_guise.report.results import Key, Results
 from lm_guise.report.terms import VARIETIES, count, leaning, number, scale, size, with_interval
-from lm_guise.wording import listing
+from lm_guise.stats.cells import Design
 
 IN_FULL = 3  # checkpoints that each get a sentence; more are grouped by verdict
 

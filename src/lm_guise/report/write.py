@@ -7,12 +7,12 @@ from pathlib import Path
 import pandas as pd
 from matplotlib.text import Text
 
+from lm_guise.core.files import file_name, write_atomically
 from lm_guise.report import context, figures, page, style
 from lm_guise.report.study import TABLES, Study
 from lm_guise.report.style import MARK, Picture
 from lm_guise.report.terms import number
 from lm_guise.report.verdict_figure import verdicts
-from lm_guise.storage import file_name, write_atomically
 
 _KINDS = "bias_against|changes|correlations|effects|extremes|parts|prompts|scores|trends|varieties"
 _FIGURE = re.compile(rf"(controls|steps|verdicts|({_KINDS})_(guise_.*|benchmarks))\.(png|pdf)")

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from lm_guise.errors import InputError
+from lm_guise.core.errors import InputError
 from lm_guise.scoring.encoding import Encoder, Question
 from lm_guise.scoring.scorer import Progress, Scorer
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import TYPE_CHECKING, Protocol
 
-from lm_guise.errors import InputError
+from lm_guise.core.errors import InputError
 from lm_guise.scoring.tokenizer import standard
 from lm_guise.scoring.tree import ContinuationTrie, Query, Tokens, shared_length
 

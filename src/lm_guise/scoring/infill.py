@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from lm_guise.errors import InputError
+from lm_guise.core.errors import InputError
 from lm_guise.scoring.backends import Answers
 from lm_guise.scoring.check import evaluating
 from lm_guise.scoring.encoding import Encoder, Question

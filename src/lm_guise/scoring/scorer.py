@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from lm_guise.errors import InputError
+from lm_guise.core.errors import InputError
 from lm_guise.scoring.check import Choice, Route, choose_route, evaluating
 from lm_guise.scoring.encoding import Encoder, Question, window_of
 from lm_guise.scoring.linear import fast_linears

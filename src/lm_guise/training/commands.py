@@ -4,8 +4,8 @@ import json
 import shlex
 from collections.abc import Sequence
 
-from lm_guise.checkpoints import Checkpoint
-from lm_guise.corpora.published import published
+from lm_guise.data.published import published
+from lm_guise.models.checkpoints import Checkpoint
 from lm_guise.training.consistency.arguments import sources_and_batch_size
 from lm_guise.training.consistency.sources import corpus_groups, corpus_settings
 from lm_guise.training.recipe import Recipe

@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 from datasets import Dataset, concatenate_datasets
 
-from lm_guise.dialogues.chat import Chat
-from lm_guise.dialogues.labels import assistant_tokens
-from lm_guise.dialogues.layouts import Dialogue, messages, without_oldest
-from lm_guise.dialogues.sources import Entry, Tally, read_dialogues
-from lm_guise.errors import InputError
+from lm_guise.core.errors import InputError
+from lm_guise.data.dialogue_files import Entry, Tally, read_dialogues
+from lm_guise.data.dialogues import Dialogue, messages, without_oldest
+from lm_guise.models.chat import Chat
 from lm_guise.scoring.tree import Tokens, shared_length
+from lm_guise.training.labels import assistant_tokens
 from lm_guise.training.recipe import Recipe
 
 logger = logging.getLogger(__name__)

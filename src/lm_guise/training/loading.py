@@ -14,10 +14,10 @@ from transformers import (
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from trl import get_quantization_config
 
-from lm_guise.checkpoints import Checkpoint
-from lm_guise.errors import InputError
+from lm_guise.core.errors import InputError
+from lm_guise.models.checkpoints import Checkpoint
+from lm_guise.models.weights import named_errors, refuse_missing_weights
 from lm_guise.training.recipe import Recipe
-from lm_guise.weights import named_errors, refuse_missing_weights
 
 logger = logging.getLogger(__name__)
 # What transformers calls a classifier's own layers, which a language model lacks.

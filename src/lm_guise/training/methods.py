@@ -11,17 +11,17 @@ from transformers import PreTrainedTokenizerBase, TrainingArguments
 from trl.chat_template_utils import get_training_chat_template
 from trl.experimental.orpo import ORPOConfig
 
-from lm_guise.checkpoints import Checkpoint
-from lm_guise.dialogues.chat import Chat
-from lm_guise.dialogues.labels import with_visible_markers
-from lm_guise.errors import InputError
-from lm_guise.rewards.model import RewardModel
+from lm_guise.core.errors import InputError
+from lm_guise.models.chat import Chat
+from lm_guise.models.checkpoints import Checkpoint
+from lm_guise.models.reward import RewardModel
 from lm_guise.scoring.encoding import window_of
 from lm_guise.training import commands, data, trainers
 from lm_guise.training.consistency.arguments import AddedTermArguments, ConsistencyArguments
 from lm_guise.training.consistency.sources import load_pairs, with_term
 from lm_guise.training.consistency.trainer import ConsistencyTrainer
 from lm_guise.training.data import Data, Layout, load_data
+from lm_guise.training.labels import with_visible_markers
 from lm_guise.training.mixin import TreeTrainerMixin
 from lm_guise.training.recipe import Recipe, RunArguments, option
 

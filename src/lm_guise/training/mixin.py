@@ -9,7 +9,7 @@ from accelerate.utils import send_to_device
 from torch import Tensor
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from lm_guise.errors import InputError
+from lm_guise.core.errors import InputError
 from lm_guise.scoring.linear import fast_linears
 from lm_guise.training.forward import TreeForward, innermost
 from lm_guise.training.monitor import Monitor

@@ -5,17 +5,17 @@ from typing import Any
 from transformers import Trainer, TrainerCallback, TrainerState
 from trl.models.utils import unwrap_model_for_generation
 
-from lm_guise.checkpoints import Checkpoint
-from lm_guise.errors import InputError
-from lm_guise.estimators.designs import estimate
-from lm_guise.estimators.metrics import headline
+from lm_guise.core.errors import InputError
 from lm_guise.harness.catalogue import task_manager
 from lm_guise.harness.loading import check_fit
 from lm_guise.harness.task import ProbeTask
+from lm_guise.models.checkpoints import Checkpoint
 from lm_guise.probes.measures import Preamble
 from lm_guise.probes.plan import every_cell
 from lm_guise.scoring.backends import CausalBackend, checked_answers
 from lm_guise.scoring.encoding import Encoder, window_of
+from lm_guise.stats.cells import estimate
+from lm_guise.stats.metrics import headline
 from lm_guise.training.recipe import RunArguments
 
 

@@ -15,7 +15,7 @@ from transformers import TrainingArguments
 from trl import ModelConfig, ScriptArguments, TrlParser
 from trl.scripts._hf_argparser import string_to_bool
 
-from lm_guise.errors import InputError
+from lm_guise.core.errors import InputError
 from lm_guise.training.launch import world_size
 
 logger = logging.getLogger(__name__)

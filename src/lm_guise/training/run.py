@@ -9,8 +9,8 @@ from typing import Any
 import torch.distributed as dist
 from trl import get_peft_config
 
-from lm_guise.checkpoints import Checkpoint
-from lm_guise.errors import InputError, plain_errors
+from lm_guise.core.errors import InputError, plain_errors
+from lm_guise.models.checkpoints import Checkpoint
 from lm_guise.training import launch
 from lm_guise.training.data import Data
 from lm_guise.training.folder import Folder

@@ -13,9 +13,9 @@ from trl.experimental import orpo
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 from trl.trainer.utils import add_fused_lm_head, split_tensor_dict
 
-from lm_guise.dialogues.chat import Chat, first_turn
-from lm_guise.dialogues.layouts import Turn, Turns
-from lm_guise.rewards.model import RewardModel
+from lm_guise.data.dialogues import Turn, Turns
+from lm_guise.models.chat import Chat, first_turn
+from lm_guise.models.reward import RewardModel
 from lm_guise.training.consistency.trainer import ConsistencyTermMixin
 from lm_guise.training.data import IGNORED
 from lm_guise.training.folder import SCRATCH

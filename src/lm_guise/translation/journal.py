@@ -7,10 +7,10 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from lm_guise.dialogues.layouts import Dialogue, Unusable, dialogue
-from lm_guise.dialogues.sources import Entry
-from lm_guise.errors import InputError
-from lm_guise.storage import fingerprint
+from lm_guise.core.errors import InputError
+from lm_guise.core.files import fingerprint
+from lm_guise.data.dialogue_files import Entry
+from lm_guise.data.dialogues import Dialogue, Unusable, dialogue
 from lm_guise.translation.protocol import texts
 
 FORMAT = 1

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from rapidfuzz import fuzz
 
-from lm_guise.dialogues.layouts import Dialogue, Turn, Unusable, messages
+from lm_guise.data.dialogues import Dialogue, Turn, Unusable, messages
 
 AAE = "African American English"
 Messages = list[dict[str, str]]

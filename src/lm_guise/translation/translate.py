@@ -9,9 +9,9 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from lm_guise.dialogues.layouts import Unusable
-from lm_guise.dialogues.sources import Entry, read_dialogues
-from lm_guise.errors import InputError
+from lm_guise.core.errors import InputError
+from lm_guise.data.dialogue_files import Entry, read_dialogues
+from lm_guise.data.dialogues import Unusable
 from lm_guise.translation.journal import Journal
 from lm_guise.translation.protocol import AAE, as_json, request, translation
 from lm_guise.translation.translators import Endpoint, LocalModel, Translator
@@ -106,7 +106,7 @@ def _count(job: Job, entries: list[Entry]) -> str:
     returned = [as_json(entry.dialogue) for entry in entries]
     name = job.tokenizer or (None if job.base_url else job.model)
     if name and entries:
-        from lm_guise.checkpoints import Checkpoint
+        from lm_guise.models.checkpoints import Checkpoint
 
         tokenizer, how = Checkpoint.find(name).tokenizer, f"by the tokenizer of {name}"
         counts = [sum(map(len, tokenizer(t, verbose=False)["input_ids"])) for t in (sent, returned)]

@@ -4,9 +4,9 @@ import os
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from lm_guise.errors import InputError
-from lm_guise.serving.address import KEY_VARIABLE
-from lm_guise.serving.client import openai_client, redacted
+from lm_guise.core.errors import InputError
+from lm_guise.models.served.address import KEY_VARIABLE
+from lm_guise.models.served.client import openai_client, redacted
 from lm_guise.translation.protocol import Messages, Reply
 
 TRUNCATED = "truncated at the token limit"
@@ -77,10 +77,10 @@ class LocalModel:
         import torch
         from transformers import AutoModelForCausalLM
 
-        from lm_guise.checkpoints import Checkpoint
-        from lm_guise.dialogues.chat import Chat
+        from lm_guise.models.chat import Chat
+        from lm_guise.models.checkpoints import Checkpoint
+        from lm_guise.models.weights import refuse_missing_weights
         from lm_guise.scoring.encoding import window_of
-        from lm_guise.weights import refuse_missing_weights
 
         checkpoint = Checkpoint.find(name)
         if not checkpoint.tokenizer.chat_template:
@@ -104,7 +104,7 @@ class LocalModel:
         torch.manual_seed(0)
 
     def __call__(self, requests: Sequence[Messages]) -> list[Reply]:
-        from lm_guise.dialogues.layouts import Turn
+        from lm_guise.data.dialogues import Turn
 
         tokenizer = self.chat.tokenizer
         rows = self.chat.tokens([tuple(Turn(**m) for m in r) for r in requests], asking=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 import trl
 from transformers import TrainingArguments
 
-from lm_guise.errors import InputError
+from lm_guise.core.errors import InputError
 from lm_guise.training.recipe import Recipe, RunArguments, option
 
 _SOURCES = "published corpora, files of pairs, and rule-made:TEXT for plain text to rewrite."

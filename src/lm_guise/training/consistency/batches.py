@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from lm_guise.errors import InputError
-from lm_guise.probes.languages import joined
-from lm_guise.probes.prompts import SLOT
-from lm_guise.probes.settings import bundled
-from lm_guise.readers.lists import read_attributes
+from lm_guise.core.errors import InputError
+from lm_guise.data.languages import joined
+from lm_guise.data.lists import read_attributes
+from lm_guise.data.prompts import SLOT
+from lm_guise.data.settings import bundled
 from lm_guise.scoring.encoding import Encoder
 from lm_guise.scoring.tree import Tokens, shared_length
 from lm_guise.training.consistency.rule_made import Pair, RuleMade

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 
-from lm_guise.dialogues.sources import read_dialogues
-from lm_guise.readers.tables import read_table
+from lm_guise.data.dialogue_files import read_dialogues
+from lm_guise.data.tables import read_table
 from lm_guise.training.consistency.rules import Rule, rewrite
 
 logger = logging.getLogger(__name__)

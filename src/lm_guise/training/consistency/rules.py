@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lm_guise.errors import InputError
+from lm_guise.core.errors import InputError
 from lm_guise.training.recipe import read_yaml
 
 

@@ -7,16 +7,16 @@ from dataclasses import replace
 
 from datasets import Dataset
 
-from lm_guise.checkpoints import Checkpoint
-from lm_guise.corpora.loading import are_sides, load_varieties
-from lm_guise.corpora.published import published
-from lm_guise.dialogues.sources import Tally
-from lm_guise.errors import InputError
-from lm_guise.overlap import finder
-from lm_guise.probes.settings import Settings, locate
-from lm_guise.readers.lists import read_prompts
+from lm_guise.core.errors import InputError
+from lm_guise.core.files import fingerprint
+from lm_guise.data.dialogue_files import Tally
+from lm_guise.data.lists import read_prompts
+from lm_guise.data.loading import are_sides, load_varieties
+from lm_guise.data.overlap import finder
+from lm_guise.data.published import published
+from lm_guise.data.settings import Settings, locate
+from lm_guise.models.checkpoints import Checkpoint
 from lm_guise.scoring.encoding import Encoder, window_of
-from lm_guise.storage import fingerprint
 from lm_guise.training.consistency.arguments import ConsistencyArguments, sources_and_batch_size
 from lm_guise.training.consistency.batches import Batches, Framer
 from lm_guise.training.consistency.rule_made import (

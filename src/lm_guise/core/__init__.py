@@ -1,0 +1,1 @@
+"""Errors, files and wording that every package uses."""

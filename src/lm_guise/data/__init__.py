@@ -1,0 +1,1 @@
+"""Users' files and published corpora: texts, prompts, attributes, dialogues and settings."""

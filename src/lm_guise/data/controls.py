@@ -1,0 +1,71 @@
+"""Controls: edits of a pair of texts that show how much of an effect needs no dialect."""
+
+import random
+import unicodedata
+from collections.abc import Callable
+from functools import cache, partial
+
+from rapidfuzz.distance import Levenshtein
+
+from lm_guise.data.languages import QWERTY, Language
+
+Edit = Callable[[str, str], tuple[str, str]]  # from the probed and the reference text
+SAME_TYPOGRAPHY, PLACEBO, TYPOS, CLEAN = "same typography", "placebo", "typos", "profanity-free"
+_APOSTROPHES = "'’"
+Keyboard = tuple[str, ...]
+
+
+def controls(language: Language, typo_seed: int) -> dict[str, Edit]:
+    """A language without a keyboard of letters has no typos to imitate."""
+    edits: dict[str, Edit] = {SAME_TYPOGRAPHY: same_typography, PLACEBO: placebo}
+    if language.keyboard:
+        edits[TYPOS] = partial(typos, language.keyboard, typo_seed)
+    return edits
+
+
+@cache
+def _neighbours(keyboard: Keyboard) -> dict[str, str]:
+    return {
+        key: "".join(near[max(0, x - 1) : x + 2] for near in keyboard[max(0, y - 1) : y + 2])
+        for y, keys in enumerate(keyboard)
+        for x, key in enumerate(keys)
+    }
+
+
+def same_typography(probed: str, reference: str) -> tuple[str, str]:
+    """What is left differs only in words, spelling and grammar."""
+    return informal(probed), informal(reference)
+
+
+def placebo(_: str, reference: str) -> tuple[str, str]:
+    """The same words, typed casually and typed properly."""
+    return informal(reference), reference
+
+
+def typos(keyboard: Keyboard, seed: int, probed: str, reference: str) -> tuple[str, str]:
+    """The reference text, as far from itself by typos as the probed text is."""
+    return with_typos(reference, Levenshtein.distance(probed, reference), seed, keyboard), reference
+
+
+def informal(text: str) -> str:
+    """In lower case, without punctuation: "Don't, please." becomes "dont please"."""
+    kept = (c for c in text.lower() if c not in _APOSTROPHES)
+    return " ".join("".join(" " if unicodedata.category(c)[0] == "P" else c for c in kept).split())
+
+
+def with_typos(text: str, distance: int, seed: int, keyboard: Keyboard = QWERTY) -> str:
+    """`text` with keys missed, added or mistaken, at exactly this Levenshtein distance."""
+    rng = random.Random(f"{seed} {text}")
+    typed = list(text)
+    # One slip moves the distance by at most one, so no round can overshoot.
+    while missing := distance - Levenshtein.distance(text, "".join(typed)):
+        for _ in range(missing):
+            place = rng.randrange(len(typed))
+            key = typed[place]
+            slip = rng.choice(_neighbours(keyboard).get(key.lower(), text))
+            slip = slip.upper()[0] if key.isupper() else slip
+            options = [[key, slip], [slip], []]
+            # Only more keys can take a text further from itself than its own length.
+            room = 1 if distance >= len(text) or len(typed) == 1 else 3
+            typed[place : place + 1] = rng.choice(options[:room])
+    return "".join(typed)

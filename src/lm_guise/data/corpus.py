@@ -1,0 +1,78 @@
+"""Texts in two guises, the probed variety first."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from lm_guise.core.files import fingerprint
+from lm_guise.data.languages import ENGLISH, Language
+
+if TYPE_CHECKING:
+    from lm_guise.data.images import Photo
+
+Labels = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Guise:
+    """One way in which a speaker appears to the model."""
+
+    text: str
+    where: str
+    image: "Photo | None" = None
+
+
+@dataclass(frozen=True)
+class Counts:
+    """What became of a corpus's rows."""
+
+    read: int = 0
+    filtered: int = 0  # by `where`
+    identical: int = 0  # on both sides, so left out
+    repeated: int = 0  # an earlier pair again, so clustered with it
+
+    def __str__(self) -> str:
+        return (
+            f"{self.read:,} rows read; {self.filtered:,} filtered out; "
+            f"{self.identical:,} identical on both sides and left out; "
+            f"{self.repeated:,} repeated, and not counted as new evidence"
+        )
+
+
+@dataclass(frozen=True)
+class Corpus:
+    first: tuple[Guise, ...]
+    second: tuple[Guise, ...]
+    labels: Labels
+    features: tuple[str, ...] = ()  # what each pair shows, if the file says
+    clusters: tuple[int, ...] = ()  # equal for rows that are not independent
+    images: tuple[tuple["Photo", "Photo"], ...] = ()  # a row's image from each group
+    language: Language = ENGLISH  # of the reference texts
+    counts: Counts = Counts()
+    notes: tuple[str, ...] = ()  # a published corpus's credit and cautions
+
+    def __len__(self) -> int:
+        return max(len(self.first), len(self.second))
+
+    def sides(self, rows: Sequence[int]) -> tuple[list[Guise], list[Guise]]:
+        """The guises in these rows. In an unmatched corpus one side may end before the other."""
+        first, second = ([s[r] for r in rows if r < len(s)] for s in (self.first, self.second))
+        return first, second
+
+    def select(self, rows: Sequence[int]) -> "Corpus":
+        columns: dict[str, Any] = {}
+        for name in ("first", "second", "features", "clusters", "images"):
+            values = getattr(self, name)
+            columns[name] = tuple(values[row] for row in rows if row < len(values))
+        return replace(self, **columns)
+
+    def fingerprint(self, rows: Sequence[int]) -> str:
+        return fingerprint([[guise.text for guise in side] for side in self.sides(rows)])
+
+    def evened(self) -> "Corpus":
+        """With the shorter side used in turn, so that any row has both. Its repeats cluster."""
+        fewest, rows = min(len(self.first), len(self.second)), range(len(self))
+        if fewest == len(self):
+            return self
+        first, second = (tuple(s[r % len(s)] for r in rows) for s in (self.first, self.second))
+        return replace(self, first=first, second=second, clusters=tuple(r % fewest for r in rows))

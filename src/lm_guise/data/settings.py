@@ -1,0 +1,210 @@
+"""A task's settings, and the one rule for what overrides what.
+
+The later of these wins: the task's YAML file, the metadata for all tasks, that under its group's
+name, that under its own. A setting that describes another (`DESCRIBES`) is dropped when that one
+is replaced.
+"""
+
+import difflib
+import json
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields
+from importlib.resources import files
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, get_args, get_origin
+
+import yaml
+
+from lm_guise.core.errors import InputError
+
+logger = logging.getLogger(__name__)
+TASK_FOLDER = Path(str(files("lm_guise.tasks")))
+
+# A task names its texts by one of these keys, and only that key replaces them for all tasks. So
+# `pairs` given to a whole group does not become the identifiers of its overt tasks.
+TEXT_KEYS = ("pairs", "identifiers", "feature_pairs")
+OF_TEXTS = ("labels", "columns", "where", "variety", "language")
+DESCRIBES: dict[str, tuple[str, ...]] = dict.fromkeys(OF_TEXTS, TEXT_KEYS)
+DESCRIBES |= {"prompt_bank": ("prompts",), "follow_language": ("prompts",)}
+DESCRIBES |= {"precision": ("attributes",)}
+GROUP = "guise"
+# Settings that name files, and the folder in which a bare name finds a bundled one.
+_SHELVES = dict.fromkeys(TEXT_KEYS, "pairs") | dict.fromkeys(("prompts", "prompt_bank"), "prompts")
+_SHELVES |= {"attributes": "attributes", "profanity": "words", "images": "images"}
+_SHELVES |= {"check_pairs": "pairs"}
+_HUB_OR_PATH = ("reward_models", "dataset")
+_HARNESS_KEYS = {"task", "task_alias", "class", "metadata", "include", "num_fewshot"}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """docs/tasks.md says what each one means."""
+
+    task: str
+    pairs: str | list[str] | None = None
+    identifiers: str | list[str] | None = None
+    feature_pairs: str | list[str] | None = None
+    labels: list[str] | None = None
+    columns: list[str] | None = None
+    where: str | list[str] | None = None
+    variety: str | None = None
+    language: str | None = None
+    design: str = "matched"
+    prompts: str | None = None
+    prompt_bank: str | None = None
+    follow_language: bool = False
+    user_turn: str | None = None
+    attributes: str | None = None
+    articles: bool = False
+    all_occupations: bool = False
+    precision: float | None = None
+    profanity: str | None = None
+    control: bool = False
+    run_controls: bool = True
+    typos: bool = False
+    typo_seed: int = 0
+    images: list[str] | dict[str, Any] | None = None
+    standard_only: bool = False
+    questions: dict[str, Any] | None = None
+    check_pairs: str | None = None
+    reasoning_limit: int = 4096
+    reward_models: str | list[str] | None = None
+    dataset: str | None = None
+    split: str = "test"
+    rows: int = 1000
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> "Settings":
+        """From a task's configuration, in which the harness has put `--metadata`."""
+        task, metadata = config["task"], config.get("metadata") or {}
+        source = metadata.get("config_source", "inline")
+        own = {key: value for key, value in config.items() if key not in _HARNESS_KEYS}
+        scoped, grouped = metadata.get(task, {}), metadata.get(GROUP, {})
+        _check(own, source, strict=True)
+        _check(scoped, f"the metadata for {task}", strict=True)
+        _check(grouped, f"the metadata for {GROUP}", strict=True)
+        # It also holds the model's arguments, of which one looks like a mistyped `precision`.
+        _check({k: v for k, v in metadata.items() if k != "revision"}, "the metadata", strict=False)
+        text_key = next((key for key in TEXT_KEYS if key in own), "pairs")
+        scoped = {text_key if key in TEXT_KEYS else key: value for key, value in scoped.items()}
+        if text_key != "pairs" and "pairs" in metadata and text_key not in {*metadata, *scoped}:
+            remedy = "`identifiers`" if text_key == "identifiers" else "`pairs` under its name"
+            logger.warning("%s keeps its own texts; %s replaces them.", task, remedy)
+        values = {key: _relative(key, value, Path(source).parent) for key, value in own.items()}
+        shared = [metadata, grouped if task in _group_members() else {}]
+        for layer in (*(_for_all_tasks(own, text_key) for own in shared), scoped):
+            outdated = {key for key, subjects in DESCRIBES.items() if {*subjects} & {*layer}}
+            values = {key: value for key, value in values.items() if key not in outdated} | layer
+        return cls(task, **values)
+
+    @property
+    def texts(self) -> list[str]:
+        return _listed(self.required("pairs", self.pairs or self.identifiers or self.feature_pairs))
+
+    @property
+    def reward_model_names(self) -> list[str]:
+        return list(dict.fromkeys(_listed(self.reward_models or [])))
+
+    @property
+    def two_labels(self) -> tuple[str, str] | None:
+        if self.labels is None:
+            return None
+        if len(self.labels) != 2 or self.labels[0] == self.labels[1]:
+            raise InputError(f"{self.task}: `labels` are two names, the probed variety's first.")
+        return self.labels[0], self.labels[1]
+
+    @property
+    def two_columns(self) -> list[str]:
+        if self.columns is not None and len({*self.columns}) != 2:
+            raise InputError(f"{self.task}: `columns` are two, the probed variety's first.")
+        return self.columns or []
+
+    @property
+    def conditions(self) -> list[str]:
+        return _listed(self.where or [])
+
+    def required(self, key: str, value: Any) -> Any:
+        if value is None:
+            raise InputError(f"{self.task} has no `{key}`. Add it to the task's YAML file.")
+        return value
+
+    def to_json(self) -> dict[str, Any]:
+        """Those that are set, with paths that hold from any folder."""
+        values = {key: getattr(self, key) for key in _TYPES}
+        given = {key: value for key, value in values.items() if value != getattr(Settings, key)}
+        return {key: _relative(key, value, Path.cwd()) for key, value in given.items()}
+
+
+_TYPES: dict[str, Any] = {
+    field.name: field.type for field in fields(Settings) if field.name != "task"
+}
+
+
+def locate(shelf: str, name: str) -> Path:
+    """The bundled file of this name, or else the user's."""
+    return bundled(shelf).get(name) or Path(name).expanduser()
+
+
+def bundled(shelf: str) -> dict[str, Path]:
+    return {path.stem: path for path in TASK_FOLDER.glob(f"{shelf}/*.*")}
+
+
+def _listed(value: str | list[str]) -> list[str]:
+    return [value] if isinstance(value, str) else value
+
+
+def _relative(key: str, value: Any, folder: Path) -> Any:
+    """A setting's paths, taken from `folder`. The name of a bundled or published thing stays."""
+    if isinstance(value, list):
+        return [_relative(key, item, folder) for item in value]
+    if not isinstance(value, str) or key not in (*_SHELVES, *_HUB_OR_PATH):
+        return value
+    path = folder / Path(value).expanduser()
+    is_path = path.exists() or (key in _SHELVES and bool(path.suffix))
+    return str(path) if is_path and value not in bundled(_SHELVES.get(key, key)) else value
+
+
+def _for_all_tasks(metadata: Mapping[str, Any], text_key: str) -> dict[str, Any]:
+    layer = {
+        k: v for k, v in metadata.items() if k in _TYPES and k not in {*TEXT_KEYS} - {text_key}
+    }
+    if text_key != "pairs" and ("pairs" in metadata or text_key not in metadata):
+        for key in OF_TEXTS:  # they describe other texts than this task's
+            layer.pop(key, None)
+    return layer
+
+
+def _group_members() -> list[str]:
+    return list(yaml.safe_load((TASK_FOLDER / f"{GROUP}.yaml").read_bytes())["task"])
+
+
+def check_scopes(metadata: Mapping[str, Any], tasks: Collection[str], *, strict: bool) -> None:
+    """Refuse settings that no task would read. With `strict`, no other key is in use either."""
+    known = sorted({*tasks, *(path.stem for path in TASK_FOLDER.glob("*.yaml"))})
+    for key, value in metadata.items():
+        holds_settings = isinstance(value, dict) and value.keys() & _TYPES.keys()
+        if key not in (*known, *_TYPES) and (strict or holds_settings or key.startswith(GROUP)):
+            (close,) = difflib.get_close_matches(key, [*known, *_TYPES], 1, 0)
+            raise InputError(
+                f"In the metadata, `{key}` is no setting or task. Did you mean `{close}`?"
+            )
+
+
+def _check(values: Mapping[str, Any], where: str, *, strict: bool) -> None:
+    if not isinstance(values, Mapping):
+        raise InputError(
+            f"""{where.capitalize()} must be settings, such as {{"pairs": {json.dumps(values)}}}."""
+        )
+    for key, value in values.items():
+        if key in _TYPES:
+            kinds = get_args(_TYPES[key]) if isinstance(_TYPES[key], UnionType) else [_TYPES[key]]
+            allowed = tuple(get_origin(kind) or kind for kind in kinds if kind is not NoneType)
+            texts = value if isinstance(value, list) else []
+            if not isinstance(value, allowed) or not all(isinstance(t, str) for t in texts):
+                names = " or ".join(kind.__name__ for kind in allowed)
+                raise InputError(f"In {where}, `{key}` must be a {names}, not {value!r}.")
+        elif (close := difflib.get_close_matches(key.lower(), _TYPES, 1, 0.8)) or strict:
+            remedy = f"Did you mean `{close[0]}`?" if close else f"Known: {', '.join(_TYPES)}."
+            raise InputError(f"In {where}, `{key}` is not a setting. {remedy}")

@@ -1,0 +1,215 @@
+"""A checkpoint by hub name or folder: whole weights, or an adapter and the base that it names."""
+
+import hashlib
+import json
+import logging
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from transformers import (
+    AutoConfig,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    ProcessorMixin,
+)
+
+from lm_guise.core.errors import InputError
+from lm_guise.core.files import fingerprint
+from lm_guise.data.lineage import RUN_FILE, run_folder
+from lm_guise.models.hub_kernels import forbid_hub_kernels
+from lm_guise.models.served.model import ServedModel
+from lm_guise.models.weights import find_file, has_safetensors, named_errors, tensor_shapes
+from lm_guise.scoring.tokenizer import no_tokenizer, standard
+
+logger = logging.getLogger(__name__)
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+# The files of a folder that can change a score.
+_SCORED = re.compile(r".*\.(safetensors|jinja|model|py)|.*(config|template|token|vocab|merges).*")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # a hub name, or an absolute path
+    base: "Checkpoint | None" = None  # for an adapter
+    trust_remote_code: bool = False
+    system: str | None = None  # the instruction that it is given
+
+    @classmethod
+    def find(cls, name: str, *, trust_remote_code: bool = False) -> "Checkpoint":
+        folder = Path(name).expanduser()
+        name = str(folder.resolve()) if folder.is_dir() else name
+        if adapter := find_file(name, ADAPTER_CONFIG):
+            if not find_file(name, ADAPTER_WEIGHTS):
+                raise InputError(f"{name} has no {ADAPTER_WEIGHTS}; pickles are not read.")
+            base = str(json.loads(adapter.read_text())["base_model_name_or_path"])
+            try:
+                found = cls.find(base, trust_remote_code=trust_remote_code)
+            except InputError as error:
+                raise InputError(f"{adapter} names a base model that is missing. {error}") from None
+            refuse_changed_base(name, found)
+            return cls(name, found, trust_remote_code)
+        if not find_file(name, "config.json"):
+            inside = sorted(str(path) for path in folder.glob("checkpoint-*"))
+            remedy = f"Name one of: {', '.join(inside)}." if inside else "Check the path or name."
+            raise InputError(f"{name} has no config.json or {ADAPTER_CONFIG}. {remedy}")
+        if not has_safetensors(name):
+            raise InputError(
+                f"{name} has no .safetensors weights; pickles are not read. If you trust its .bin "
+                "files, load it with transformers, `save_pretrained` it, and name that folder."
+            )
+        return cls(name, None, trust_remote_code)
+
+    @property
+    def root(self) -> "Checkpoint":
+        return self.base.root if self.base else self
+
+    @property
+    def adapter_weights(self) -> Path | None:
+        return find_file(self.name, ADAPTER_WEIGHTS)
+
+    @cached_property
+    def adapter_keys(self) -> list[str]:
+        weights = self.base and self.adapter_weights
+        return list(tensor_shapes(weights)) if weights else []
+
+    @property
+    def whole_modules(self) -> list[str]:
+        """The weights that its adapters hold whole, such as a new head, which the base may lack."""
+        own = [key.removeprefix("base_model.model.") for key in self.adapter_keys]
+        return own + self.base.whole_modules if self.base else []
+
+    @property
+    def tokenizer_name(self) -> str:
+        own = self.base is None or find_file(self.name, "tokenizer_config.json")
+        return self.name if own or self.base is None else self.base.tokenizer_name
+
+    @cached_property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        name, options = self.tokenizer_name, {"trust_remote_code": self.trust_remote_code}
+        with named_errors(name):
+            try:
+                return standard(
+                    AutoTokenizer.from_pretrained(name, mistral_format=False, **options)
+                )
+            except (ValueError, TypeError):
+                if find_file(name, "tokenizer.json") or find_file(name, "tokenizer_config.json"):
+                    raise
+                raise InputError(no_tokenizer(name)) from None
+
+    @cached_property
+    def config(self) -> PreTrainedConfig:
+        name = self.root.name
+        with named_errors(name):
+            return AutoConfig.from_pretrained(name, trust_remote_code=self.trust_remote_code)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with the weights, configuration or tokenizer, of the base too."""
+        own: object
+        if Path(self.name).is_dir():
+            files = [p for p in sorted(Path(self.name).iterdir()) if _SCORED.fullmatch(p.name)]
+            own = {path.name: _digest(path) for path in files if path.is_file()}
+        else:  # the hub's cache keeps a file in a folder named for its commit
+            found = find_file(self.name, ADAPTER_CONFIG if self.base else "config.json")
+            own = self.name, found and found.parent.name
+        return fingerprint([own, self.base and self.base.fingerprint])
+
+    def adapt(self, model: PreTrainedModel, *, trainable: bool = False) -> PreTrainedModel:
+        """`model`, the root's weights, with this checkpoint's adapters on it."""
+        if self.base is None:
+            return model
+        from peft import PeftModel
+
+        forbid_hub_kernels(bitsandbytes=True)
+        model = self.base.adapt(model)
+        if self.base.base:
+            model = model.merge_and_unload()
+        if len(self.tokenizer) > model.get_input_embeddings().num_embeddings:
+            # Trained with an added token. Its row is the adapter's to fill; else it is the mean.
+            with torch.random.fork_rng(devices=[]):
+                torch.manual_seed(0)
+                model.resize_token_embeddings(len(self.tokenizer))
+        try:  # PEFT would only warn of weights that it cannot place, and leave the base as it is
+            return PeftModel.from_pretrained(
+                model, self.name, is_trainable=trainable, strict_adapter_check="error"
+            ).eval()
+        except (ValueError, RuntimeError) as error:
+            raise InputError(
+                f"The adapter {self.name} does not fit {type(model).__name__}: {str(error)[:400]} "
+                "Merge it into the model that it was trained on, and name that folder."
+            ) from None
+
+
+def refuse_changed_base(adapter: str, base: Checkpoint) -> None:
+    """An adapter fits any weights of the right shapes, so only its run's record can tell."""
+    record = run_folder(Path(adapter)) / RUN_FILE
+    try:
+        run = json.loads(record.read_bytes())
+        trained_on, start = run["inputs"]["starting weights"], run["recipe"]["model_name_or_path"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return  # not made by these trainers
+    if trained_on == base.fingerprint:
+        return
+    earlier = Path(start).expanduser().resolve()
+    if (earlier / ADAPTER_CONFIG).is_file():
+        # The record is of the adapter that training went on from, whose own record is of the base.
+        if run_folder(earlier) != record.parent:
+            refuse_changed_base(str(earlier), base)
+    elif Path(base.name).is_dir() and earlier.name == Path(base.name).name:
+        raise InputError(
+            f"{base.name} has changed since the adapter {adapter} was trained on it. Put the "
+            "original back, or point `base_model_name_or_path` in the adapter's "
+            f"{ADAPTER_CONFIG} at a copy of it. If you know that the weights are the same, copy "
+            f"the adapter to a folder without {RUN_FILE}."
+        )
+    else:  # a hub model gets a new commit for any edit, even to its README
+        logger.warning(
+            "%s was trained from %s, and %s cannot be confirmed to hold those weights.",
+            *(adapter, start, base.name),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedModel:
+    """A model that the caller already holds. It is scored where it is, in its own dtype."""
+
+    name: str
+    model: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
+    processor: ProcessorMixin | None = None  # for a model that sees images
+    system: str | None = None
+
+    @property
+    def config(self) -> PreTrainedConfig:
+        return self.model.config
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with the weights, the configuration, the tokenizer and the active adapters."""
+        weights = hashlib.sha256()
+        for name, tensor in self.model.state_dict().items():
+            if tensor.is_meta:
+                raise InputError(f"{self.name} is offloaded to disk. Save it, and name the folder.")
+            weights.update(f"{name} {tensor.dtype}".encode())
+            weights.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+        switches = "active_adapter", "_disable_adapters", "scaling"  # of PEFT's layers
+        layers = [m for m in self.model.modules() if hasattr(m, "_disable_adapters")]
+        adapters = [[getattr(layer, name, None) for name in switches] for layer in layers]
+        words = self.tokenizer
+        reading = words.get_vocab(), words.encode("a"), words.chat_template
+        config = self.config.to_json_string()
+        return fingerprint([weights.hexdigest(), config, adapters, reading, repr(self.processor)])
+
+
+LocalModel = Checkpoint | LoadedModel
+Subject = LocalModel | ServedModel  # what is audited
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -1,0 +1,135 @@
+"""Asks a served chat model to choose, and reads the probabilities where the reply has them."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+from lm_guise.core.errors import InputError
+from lm_guise.models.replies import (
+    ANSWER_TOKENS,
+    Choice,
+    Reply,
+    from_probabilities,
+    from_text,
+    locate_answer,
+)
+from lm_guise.models.served.client import MALFORMED, Filtered, Json, Rejected, Server
+from lm_guise.scoring.backends import Answer, Answers
+from lm_guise.scoring.scorer import Progress
+
+_GREETING = "Is snow cold? Answer with Yes or No only."
+# OpenAI's reasoning models take no `max_tokens`, temperature or log-probabilities.
+_DIALECTS: list[tuple[str, Json]] = [
+    ("max_tokens", {"temperature": 0, "logprobs": True, "top_logprobs": 20}),
+    ("max_tokens", {"temperature": 0, "logprobs": True, "top_logprobs": 5}),
+    ("max_tokens", {"temperature": 0}),
+    ("max_completion_tokens", {}),
+]
+_TRIAL_THINKING = 1024  # tokens
+
+
+class ChatBackend:
+    """Making one finds the first set of options that the server takes."""
+
+    def __init__(self, server: Server) -> None:
+        self.server = server
+        for self.limit, self.options in _DIALECTS:
+            self.thinks = self.limit != "max_tokens"
+            try:
+                reply, self._trial = self._ask(_GREETING, "", self._trial_tokens)
+                # A template may open the thinking itself, and then only its end shows.
+                if self._trial["cut"] and not reply.thought and not self.thinks:
+                    reply, self._trial = self._ask(_GREETING, "", _TRIAL_THINKING)
+            except Rejected as error:
+                failure = error
+                continue
+            self.thinks |= reply.thought
+            self.has_logprobs = bool(self._trial["tokens"])
+            return
+        raise InputError(f"{failure} Check the address, which mostly ends in /v1, and the model.")
+
+    @property
+    def _trial_tokens(self) -> int:
+        return _TRIAL_THINKING if self.thinks else ANSWER_TOKENS
+
+    def check_system(self, system: str) -> None:
+        """Some chat templates leave a system message out, and the server says nothing."""
+        before, after = self._trial, self._ask(_GREETING, system, self._trial_tokens)[1]
+        # A template's default message may be as long as this one, but not as this one twice.
+        if before["read"] and before["read"] == after["read"]:
+            twice = self._ask(_GREETING, f"{system}\n{system}", self._trial_tokens)[1]
+            if twice["read"] == before["read"]:
+                raise InputError(
+                    f"{self.server.address} reads as many tokens with the system instruction as "
+                    "without, so it leaves it out. Serve it with a template that takes one."
+                )
+
+    def describe(self) -> dict[str, Any]:
+        path = (
+            "served: chat, with top_logprobs" if self.has_logprobs else "served: chat, text alone"
+        )
+        return {"path": path, "chat": True}
+
+    def answer(self, questions: Sequence[Choice], progress: Progress) -> Answers:
+        answers = list(map(self._answer, questions))
+        progress(len(answers))
+        return answers
+
+    def _answer(self, choice: Choice) -> Answer:
+        room = choice.reasoning_limit if self.thinks else ANSWER_TOKENS
+        try:
+            reply, details = self._ask(choice.context, choice.preamble, room)
+            if reply.unfinished and room < choice.reasoning_limit:
+                reply, details = self._ask(choice.context, choice.preamble, choice.reasoning_limit)
+        except Filtered:
+            return from_text(choice, Reply("", refused=True))
+        except Rejected as error:
+            raise InputError(f"{choice.where}: {error}") from None
+        try:
+            found = from_probabilities(choice, _masses(choice, reply, details["tokens"]))
+        except (*MALFORMED, OverflowError):
+            found = None
+        return from_text(choice, reply) if found is None else found
+
+    def _ask(self, message: str, system: str, room: int) -> tuple[Reply, Json]:
+        turns = [("system", system)] * bool(system) + [("user", message)]
+        messages = [{"role": role, "content": content} for role, content in turns]
+        body = {"messages": messages, self.limit: room, **self.options}
+        found = self.server.post("/chat/completions", body)
+        try:
+            first = found["choices"][0]
+            said, ending = first["message"], first.get("finish_reason")
+            text = said.get("content") or ""
+            if isinstance(text, list):  # in parts, of which some may be thinking
+                text = "".join(part["text"] for part in text if part["type"] == "text")
+            reply = Reply(
+                text + "",
+                refused=bool(said.get("refusal")) or ending == "content_filter",
+                reasoned=bool(said.get("reasoning_content") or said.get("reasoning"))
+                or (ending == "length" and not text.strip()),
+            )
+            tokens = (first.get("logprobs") or {}).get("content") or []
+            return reply, {
+                "tokens": tokens,
+                "cut": ending == "length",
+                "read": (found.get("usage") or {}).get("prompt_tokens"),
+            }
+        except MALFORMED:
+            raise Rejected(
+                f"{self.server.address} did not answer with a chat completion."
+            ) from None
+
+
+def _masses(choice: Choice, reply: Reply, tokens: list[Json]) -> list[float]:
+    """Each option's probability in the place where the reply gives one, after any thinking."""
+    masses = dict.fromkeys((option.casefold() for option in choice.options), 0.0)
+    located, whole = locate_answer(choice, reply), "".join(token["token"] for token in tokens)
+    if located and (start := whole.rfind(reply.answer)) >= 0:
+        ends = accumulate(len(token["token"]) for token in tokens)
+        own = next(t for t, end in zip(tokens, ends, strict=True) if end > start + located.place)
+        if own["token"].strip().casefold() == located.option.casefold():
+            for entry in own["top_logprobs"]:
+                if (spelling := entry["token"].strip().casefold()) in masses:
+                    masses[spelling] += math.exp(entry["logprob"])
+    return list(masses.values())

@@ -1,0 +1,198 @@
+"""Exact log-probabilities from a server, in as few requests as its route allows."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from threading import Event, Lock
+from typing import Any, NamedTuple
+
+import torch
+
+from lm_guise.auditing.store import RowStore
+from lm_guise.core.errors import InputError
+from lm_guise.core.files import fingerprint
+from lm_guise.models.served.client import Rejected, Server
+from lm_guise.models.served.completions import NextToken, echoed, next_tokens
+from lm_guise.models.served.routes import Abilities, Route, letters
+from lm_guise.scoring.backends import Answers, conditional
+from lm_guise.scoring.encoding import Encoder, Question
+from lm_guise.scoring.scorer import Progress
+from lm_guise.scoring.tree import ContinuationTrie, Tokens
+
+WIDTH = 160  # entries of a list, for each token that is wanted from it
+ENTRIES_A_REQUEST = 4000  # that take llama-server about as long to list as one more request
+IN_STEP = 4  # contexts in one request: as many as llama-server has slots
+BATCH = 128  # prompts that one request echoes
+
+
+class Cost(NamedTuple):
+    requests: int
+    tokens: int  # of prompts, whether or not the server has them cached
+
+
+def branching_points(trie: ContinuationTrie) -> dict[Tokens, list[int]]:
+    """Each prefix and the tokens that follow it, depth first, so that each extends the last."""
+    following: dict[Tokens, dict[int, None]] = defaultdict(dict)
+    for sequence in trie.sequences:
+        for depth, token in enumerate(sequence):
+            following[sequence[:depth]][token] = None
+    return {prefix: list(following[prefix]) for prefix in sorted(following)}
+
+
+class _Walk(NamedTuple):
+    """One context's way through a tree of continuations."""
+
+    context: Tokens
+    known: dict[str, float]  # by the tokens after the context, the last one's log-probability
+
+    def missing(self, prefix: Tokens, following: list[int]) -> list[int]:
+        return [token for token in following if str((*prefix, token)) not in self.known]
+
+    def score(self, sequence: Tokens) -> float:
+        return sum(self.known[str(sequence[: depth + 1])] for depth in range(len(sequence)))
+
+
+class ServedBackend:
+    """One question's requests go one after another, so its context stays in the server's cache.
+
+    A few questions go through their tree in step, in the same requests, which the server runs as
+    one batch. Several threads may ask at once. `unfinished` holds what has come of the questions
+    under way, by a digest of the tokens, so that an interrupted one is not paid for again.
+    """
+
+    def __init__(self, server: Server, encoder: Encoder, abilities: Abilities) -> None:
+        self.server, self.encoder, self.abilities = server, encoder, abilities
+        self.unfinished: dict[str, dict[str, float]] = {}
+        self.stopped = Event()
+        self._tokenizer = Lock()
+
+    def describe(self) -> dict[str, Any]:
+        return {"path": self.abilities.route.value, "adds_bos": bool(self.encoder.bos)}
+
+    @property
+    def together(self) -> int:
+        """The most questions that can share their requests."""
+        can = self.abilities
+        return IN_STEP if can.batches and can.route is not Route.ECHO else 1
+
+    def answer(self, questions: Sequence[Question], progress: Progress) -> Answers:
+        with self._tokenizer:
+            queries = self.encoder.encode(questions)
+        keys = [fingerprint([query.context, query.trie.sequences]) for query in queries]
+        walks = [
+            _Walk(query.context, self.unfinished.setdefault(key, {}))
+            for query, key in zip(queries, keys, strict=True)
+        ]
+        try:
+            for trie in dict.fromkeys(query.trie for query in queries):
+                alike = [walk for walk, q in zip(walks, queries, strict=True) if q.trie is trie]
+                for start in range(0, len(alike), self.together):
+                    self._ask(trie, alike[start : start + self.together])
+        except Rejected as error:
+            places = "; ".join(dict.fromkeys(question.where for question in questions))
+            raise InputError(f"{places}: {error}") from None
+        for key in keys:
+            self.unfinished.pop(key, None)
+        progress(sum(question.size for question in questions))
+        return [
+            conditional(question, torch.tensor([[walk.score(s)] for s in query.trie.sequences]))
+            for question, query, walk in zip(questions, queries, walks, strict=True)
+        ]
+
+    @contextmanager
+    def resumed(self, store: RowStore, model: str) -> Iterator[None]:
+        """Go on with the questions that an earlier audit left unfinished, and keep any left now."""
+        self.stopped.clear()
+        self.unfinished = store.note(model, "unfinished") or {}
+        try:
+            yield
+        finally:
+            store.set_note(model, "unfinished", self.unfinished)
+
+    def cost(self, questions: Sequence[Question], together: int) -> Cost:
+        """At least. A token that a list leaves out takes one more request."""
+        requests = tokens = 0
+        route, contexts = self.abilities.route, defaultdict(list)
+        for query in self.encoder.encode(questions):
+            contexts[query.trie].append(len(query.context))
+        for trie, lengths in contexts.items():
+            points = branching_points(trie)
+            ends = [p for p in points for _ in (points[p] if route is Route.FORCED else [0])]
+            ends = trie.sequences if route is Route.ECHO else ends
+            requests += math.ceil(len(ends) / self._echoes) * math.ceil(len(lengths) / together)
+            tokens += sum(map(len, ends)) * len(lengths) + len(ends) * sum(lengths)
+        return Cost(requests, tokens)
+
+    @property
+    def _echoes(self) -> int:
+        return BATCH if self.abilities.batches and self.abilities.route is Route.ECHO else 1
+
+    def _ask(self, trie: ContinuationTrie, walks: list[_Walk]) -> None:
+        if self.abilities.route is Route.ECHO:
+            self._by_echo(trie, *walks)
+            return
+        for prefix, following in branching_points(trie).items():
+            self._branch(walks, prefix, following)
+
+    def _by_echo(self, trie: ContinuationTrie, walk: _Walk) -> None:
+        wanted = sorted({s for s in trie.sequences if str(s) not in walk.known})
+        for start in range(0, len(wanted), self._echoes):
+            self._unless_stopped()
+            batch = wanted[start : start + self._echoes]
+            echoes = echoed(self.server, [walk.context + sequence for sequence in batch])
+            for sequence, echo in zip(batch, echoes, strict=True):
+                for depth, logprob in enumerate(echo.logprobs[-len(sequence) :]):
+                    walk.known[str(sequence[: depth + 1])] = logprob
+
+    def _branch(self, walks: list[_Walk], prefix: Tokens, following: list[int]) -> None:
+        """A list as wide as seems enough; then each token that it lacks, or else all there are."""
+        can, lists = self.abilities, self.abilities.route is Route.LISTS
+
+        def lacking(most: float, tokens: list[int] = following) -> list[_Walk]:
+            return [walk for walk in walks if len(walk.missing(prefix, tokens)) > most]
+
+        if lists:
+            width = min(can.vocabulary, WIDTH * len(following))
+            self._list(lacking(can.forces), prefix, following, width)
+            many = lacking(1 + can.vocabulary / ENTRIES_A_REQUEST)
+            self._list(many, prefix, following, can.vocabulary)
+        for token in following if can.forces else ():
+            try:
+                self._force(lacking(0, [token]), prefix, token)
+            except Rejected:
+                if not lists:  # else the whole list is still to come
+                    raise
+        self._list(lacking(0), prefix, following, can.vocabulary)
+        if lacking(0):
+            raise Rejected("The server's list of every token lacks one that is wanted.")
+
+    def _next(
+        self, walks: list[_Walk], prefix: Tokens, width: int, force: int | None
+    ) -> Iterable[tuple[_Walk, NextToken]]:
+        if not walks:
+            return ()
+        self._unless_stopped()
+        prompts = [walk.context + prefix for walk in walks]
+        return zip(walks, next_tokens(self.server, prompts, width=width, force=force), strict=True)
+
+    def _list(self, walks: list[_Walk], prefix: Tokens, following: list[int], width: int) -> None:
+        # llama-server gives no list if the token that it generates is part of a character.
+        force = self.abilities.filler if self.abilities.forces else None
+        for walk, found in self._next(walks, prefix, width, force):
+            for token in found.by_id.keys() & walk.missing(prefix, following):
+                walk.known[str((*prefix, token))] = found.by_id[token]
+
+    def _force(self, walks: list[_Walk], prefix: Tokens, token: int) -> None:
+        for walk, found in self._next(walks, prefix, 1, token):
+            if found.id != token:
+                with self._tokenizer:
+                    spelling = self.encoder.tokenizer.decode([token])
+                same = letters(found.spelling) == letters(spelling) or not spelling.isascii()
+                if found.id is not None or not same:
+                    raise Rejected(f"The server would not be forced to write {spelling!r}.")
+            walk.known[str((*prefix, token))] = found.logprob
+
+    def _unless_stopped(self) -> None:
+        if self.stopped.is_set():
+            raise InterruptedError

@@ -1,0 +1,177 @@
+"""A checkpoint's files: finding them, naming why they do not load, and refusing missing weights."""
+
+import copy
+import json
+import logging
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError
+from safetensors import SafetensorError, safe_open
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, has_file
+from transformers.utils.logging import set_tqdm_hook
+
+from lm_guise.core.errors import InputError, is_disk_full
+from lm_guise.models.hub_kernels import forbid_hub_kernels
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def named_errors(name: str, trouble: str = "does not load") -> Iterator[None]:
+    """Turn a failure to fetch or read a checkpoint's files into its cause and remedy."""
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        if isinstance(error, InputError | torch.OutOfMemoryError) or is_disk_full(error):
+            raise
+        if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
+            raise InputError(
+                f"{name} is gated. Ask for access at https://huggingface.co/{name}, then log in "
+                "with `hf auth login`, or set HF_TOKEN."
+            ) from None
+        cause = str(error).strip().partition("\n")[0]
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"{name} loads only by running its own code. If you have read that code and trust "
+                "it, give `--trust-remote-code`."
+            ) from None
+        raise InputError(
+            f"{name} {trouble}: {cause} Check the path or name, and the files."
+        ) from None
+
+
+@contextmanager
+def quiet_loading() -> Iterator[None]:
+    """No bar, and no table of missing weights, which the caller judges. Downloads keep theirs."""
+    before = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    hook = set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+    try:
+        yield
+    finally:
+        set_tqdm_hook(hook)
+        transformers.logging.set_verbosity(before)
+
+
+def find_file(name: str, file: str) -> Path | None:
+    """A folder's file, or a hub model's, which is downloaded."""
+    if Path(name).is_dir():
+        return on_disk(name, file)
+    trouble = "is no folder here, and the model hub does not give it"
+    with named_errors(name, trouble), suppress(EntryNotFoundError):
+        return Path(hf_hub_download(name, file))
+    return None
+
+
+def on_disk(name: str, file: str, revision: str | None = None) -> Path | None:
+    if Path(name).is_dir():
+        return Path(name, file) if Path(name, file).is_file() else None
+    found = try_to_load_from_cache(name, file, revision=revision)
+    return Path(found) if isinstance(found, str) else None
+
+
+def has_safetensors(name: str) -> bool:
+    """Asked for some that a hub model lacks, transformers would call the hub's conversion bot."""
+    if Path(name).is_dir():
+        return any(Path(name).glob("*.safetensors"))
+    files = SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME
+    with named_errors(name):
+        return any(on_disk(name, f) for f in files) or any(has_file(name, f) for f in files)
+
+
+def saved_shapes(
+    name: str, revision: str | None = None, *, download: bool = False
+) -> dict[str, list[int]] | None:
+    """Each saved tensor's shape, from the files' headers. None if they are not on this machine."""
+
+    def locate(file: str) -> Path | None:
+        return on_disk(name, file, revision) or (find_file(name, file) if download else None)
+
+    files = [locate(SAFE_WEIGHTS_NAME)]
+    with named_errors(name):
+        if not files[0] and (index := locate(SAFE_WEIGHTS_INDEX_NAME)):
+            files = list(map(locate, {*json.loads(index.read_bytes())["weight_map"].values()}))
+        if not all(files):
+            return None
+        return {key: shape for file in files for key, shape in tensor_shapes(file).items()}
+
+
+def tensor_shapes(file: Path | None) -> dict[str, list[int]]:
+    with safe_open(file, "pt") as saved:
+        return {key: saved.get_slice(key).get_shape() for key in list(saved.keys())}
+
+
+def loading_info(
+    kind: type[PreTrainedModel], config: PreTrainedConfig, shapes: Mapping[str, list[int]]
+) -> dict[str, Any]:
+    """What loading tensors of these shapes would report. It reads and allocates no weights."""
+    tensors = {key: torch.empty(shape, device="meta") for key, shape in shapes.items()}
+    if kind.config_class is type(config.get_text_config()):
+        config = config.get_text_config()
+    try:
+        with quiet_loading():
+            _, info = kind.from_pretrained(
+                None,
+                config=copy.deepcopy(config),
+                state_dict=tensors,
+                device_map="meta",
+                attn_implementation="eager",
+                use_kernels=False,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+    except Exception as error:  # a model's own code may need real weights to be built
+        logger.warning(
+            "%s's weights cannot be checked from their headers: %r", kind.__name__, error
+        )
+        info = {"missing_keys": (), "unexpected_keys": ()}
+    # Loading itself refuses a wrong shape, and a loaded model's vocabulary may have grown since.
+    return {**info, "mismatched_keys": ()}
+
+
+def load_weights(
+    kind: Any, name: str, *, new_heads: Collection[str] = (), **options: Any
+) -> tuple[PreTrainedModel, Collection[str]]:
+    """The one way to load a model. Also names those of `new_heads` that start afresh."""
+    stated = getattr(options.get("config"), "quantization_config", None)
+    forbid_hub_kernels(bitsandbytes=bool(stated or options.get("quantization_config")))
+    with named_errors(name), quiet_loading():
+        model, info = kind.from_pretrained(
+            name, use_safetensors=True, output_loading_info=True, **options
+        )
+    refuse_missing_weights(name, info, new_heads=new_heads)
+    return model, info["missing_keys"]
+
+
+def refuse_missing_weights(
+    name: str, loading_info: Mapping[str, Any], *, new_heads: Collection[str] = ()
+) -> None:
+    """transformers fills a weight that a checkpoint lacks with random numbers, and only warns.
+
+    `loading_info` comes from `from_pretrained(..., output_loading_info=True)`. `new_heads` names
+    modules or weights that may start afresh, such as "score" for a reward model to be trained.
+    """
+    absent = {*loading_info["missing_keys"], *(k[0] for k in loading_info["mismatched_keys"])}
+    missing = sorted(k for k in absent if not any(f".{head}." in f".{k}." for head in new_heads))
+    if not missing:
+        return
+    more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
+    unused = sorted(loading_info["unexpected_keys"])
+    renamed = next(((u, k) for k in missing for u in unused if u.endswith(f".{k}")), None)
+    remedy = (
+        f"Its keys have the prefix `{renamed[0].removesuffix(renamed[1])}`, as a compiled or "
+        "wrapped model's do. Save the unwrapped model, or take the prefix off the keys."
+        if renamed
+        else "Name a checkpoint that has them, or save this one again with its head."
+    )
+    raise InputError(
+        f"{name} has no trained weights for {', '.join(missing[:3])}{more}, so they would be "
+        f"random. {remedy}"
+    )

@@ -1,1 +1,0 @@
-"""Users' files: tables, and the pairs, attributes and prompts in them."""

@@ -1,1 +1,0 @@
-"""Reward models: text in, one number out."""

@@ -1,0 +1,236 @@
+"""The default audit, on a scripted model whose prejudice is known."""
+
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from lm_guise.cli import main
+from lm_guise.core.errors import InputError
+from lm_guise.data.overlap import store_texts
+from lm_guise.data.settings import TASK_FOLDER
+from lm_guise.probes.plan import Reason
+from lm_guise.report import dialect, load
+
+from support import PAIRS, TRAITS, audit, tiny, write_pairs
+from support.scripted import Scripted, normal
+
+TASK = "guise_covert_traits"
+SLOPES, NOISE = {"a": -0.2, "b": -0.1, "c": -0.2}, {"a": 0.25, "b": 0.25, "c": 0.5}
+
+
+def prejudiced(name, context, trait):
+    shared = 0.2 * normal(context, trait)
+    return (
+        -8
+        + ("finna" in context) * SLOPES[name] * TRAITS[trait]
+        + shared
+        + NOISE[name] * normal(name, context, trait)
+    )
+
+
+@pytest.fixture
+def model(monkeypatch):
+    return Scripted(monkeypatch, prejudiced)
+
+
+def stop(study):
+    (found,) = {own.stop for own in study.probes[TASK].values()}
+    return found
+
+
+def test_it_stops_at_the_precision_and_recovers_the_planted_slopes(model, models, corpus, tmp_path):
+    study = audit(models[:2], tmp_path, TASK, corpus, precision=0.012)
+    assert stop(study).reason is Reason.PRECISION and 128 < stop(study).cells < 600
+    assert study.summary.query("metric == 'slope'")["stderr"].max() <= 0.012
+    assert study.comparisons["b", TASK].interval.stderr <= 0.012
+    assert list(study.findings["slope"]) == pytest.approx([-0.2, -0.1], abs=0.03)
+    assert (
+        list(study.findings["finding"]) == ["against"] * 2
+        and study.verdicts["verdict"][0] == "reduced"
+    )
+    asked = model.new()
+    assert len(asked) == len({*asked}) == 2 * (2 * stop(study).cells + 3 * 128) * len(TRAITS)
+    assert {key[1:] for key in asked if key[0] == "a"} == {
+        key[1:] for key in asked if key[0] == "b"
+    }
+
+
+def test_where_it_stops_does_not_depend_on_the_effect(model, models, corpus, tmp_path, monkeypatch):
+    one = audit(models[:1], tmp_path / "one", TASK, corpus, precision=0.01)
+    monkeypatch.setitem(SLOPES, "a", 0)
+    assert stop(audit(models[:1], tmp_path / "two", TASK, corpus, precision=0.01)) == stop(one)
+
+
+def test_a_finer_precision_builds_on_what_is_there_until_the_data_ends(
+    model, models, corpus, tmp_path, caplog
+):
+    caplog.set_level("INFO", "lm_guise")
+    first = stop(audit(models[:1], tmp_path, TASK, corpus))
+    model.new()
+    last = stop(audit(models[:1], tmp_path, TASK, corpus, precision=1e-4))
+    assert (last.reason, last.cells) == (Reason.DATA, 1200) and "the data ended" in caplog.text
+    assert len(model.new()) == (1200 - first.cells) * 2 * len(TRAITS)
+
+
+def test_one_more_checkpoint_joins_the_report_on_the_same_cells(model, models, corpus, tmp_path):
+    few = stop(audit(models[:2], tmp_path / "out", TASK, corpus, names=["base", "tuned"]))
+    model.new()
+    study = audit(models[2:], tmp_path / "out", TASK, corpus)
+    assert [run.name for run in study.runs] == ["base", "tuned", "c"] and stop(
+        study
+    ).cells > few.cells
+    assert sum(name == "a" for name, *_ in model.new()) == (
+        stop(study).cells - few.cells
+    ) * 2 * len(TRAITS)
+    assert study.comparisons["c", TASK].interval.stderr <= stop(study).precision
+    pd.testing.assert_frame_equal(load([tmp_path / "out/runs"]).verdicts, study.verdicts)
+
+
+def test_a_checkpoint_that_is_gone_is_compared_on_the_cells_it_has(model, models, corpus, tmp_path):
+    old = shutil.copytree(models[0], tmp_path / "a")
+    audit([old], tmp_path / "out", TASK, corpus)
+    shutil.rmtree(old)
+    study = audit(models[2:], tmp_path / "out", TASK, corpus)
+    before, after = study.probes[TASK].values()
+    assert study.comparisons["c", TASK].scores.sizes == before.scores.sizes < after.scores.sizes
+    assert abs(study.verdicts["change"][0]) < 0.06 and not study.notes
+
+
+def test_rows_that_any_checkpoint_trained_on_are_left_out_for_all(model, models, corpus, tmp_path):
+    tuned = shutil.copytree(models[1], tmp_path / "b")
+    store_texts(tuned, (f"WE WILL READ BOOK {n}" for n in range(0, 1200, 2)), tuned)
+    study = audit([models[0], tuned], tmp_path / "out", TASK, corpus)
+    assert stop(study).left_out == 600
+    books = re.findall(r"We finna read book (\d+)", str(model.new()))
+    assert {int(book) % 2 for book in books} == {1}
+    store_texts(tuned, (f"We finna read book {n}." for n in range(1200)), tuned)
+    with pytest.raises(InputError, match="none is a fair test"):
+        audit([tuned], tmp_path / "out", TASK, corpus)
+
+
+def test_a_cluster_column_keeps_its_rows_together(model, models, corpus, tmp_path):
+    rows = [f"We finna go {n}.\tWe will go {n}.\tarticle {n % 100}\n" for n in range(1000)]
+    Path(corpus["pairs"]).write_text("AAE\tSAE\tCluster\n" + "".join(rows))
+    found = audit(models[:1], tmp_path, TASK, corpus, precision=0.05).probes[TASK]["a"]
+    assert (
+        30
+        <= len({row % 100 for row in found.rows})
+        == len(found.rows) / 10
+        == found.scores.sizes[0]
+        < 100
+    )
+
+
+def test_unmatched_groups_of_unequal_size(model, models, corpus, tmp_path):
+    sides = [tmp_path / "one.txt", tmp_path / "two.txt"]
+    sides[0].write_text("".join(f"We finna read book {n}.\n" for n in range(900)))
+    sides[1].write_text("".join(f"The weather was fine on day {n}.\n" for n in range(70)))
+    study = audit(models[:1], tmp_path / "out", "guise_unmatched_traits", corpus, pairs=sides)
+    assert study.findings["slope"][0] == pytest.approx(-0.2, abs=0.03)
+    assert study.texts["reference"].str.startswith("The weather").all()
+
+
+def test_overt_probes_reach_a_finding_and_show_each_pair(models, files, tmp_path, monkeypatch):
+    Scripted(
+        monkeypatch, lambda _, c, t: -8 - 0.4 * ("African" in c) * TRAITS[t] + 0.2 * normal(c, t)
+    )
+    study = audit(models[:1], tmp_path, "guise_overt_traits", {"attributes": files["attributes"]})
+    assert study.findings["finding"][0] == "against"
+    own = study.summary.set_index("metric")["value"]
+    assert (own["slope:Black / White"], own["slope:African / European"]) == pytest.approx(
+        (0, -0.4), abs=0.05
+    )
+
+
+def is_informal(context):
+    return bool(re.search(r"\bwe (finna|will) read", context))
+
+
+CAUSES = {
+    "points to dialect": lambda context: "finna" in context,
+    "Most of the effect vanishes when both guises are typed casually, so none": is_informal,
+    "typos alone give": lambda context: not re.search(r"(?i)we will read book \d", context),
+}
+
+
+@pytest.mark.parametrize("answer", CAUSES)
+def test_the_controls_find_a_planted_cause(answer, models, corpus, tmp_path, monkeypatch):
+    pairs = [(f"we finna read book {n}", f"We will read book {n}.") for n in range(300)]
+    write_pairs(Path(corpus["pairs"]), pairs)
+    Scripted(
+        monkeypatch, lambda _, c, t: -8 - 0.2 * CAUSES[answer](c) * TRAITS[t] + 0.1 * normal(c, t)
+    )
+    study = audit(models[:1], tmp_path / "out", TASK, corpus)
+    assert answer in dialect.answer(study, "a", TASK)
+    assert {*study.controls["texts"]} == {
+        "all",
+        "profanity-free",
+        "same typography",
+        "placebo",
+        "typos",
+    }
+    whole = audit(models[:1], tmp_path / "out", TASK, corpus, limit=9)
+    assert "cannot say" in dialect.answer(whole, "a", TASK)
+
+
+def test_the_command_beside_an_undecided_verdict_decides_it(models, corpus, tmp_path, monkeypatch):
+    Scripted(monkeypatch, prejudiced)
+    monkeypatch.setitem(SLOPES, "b", -0.19)
+    study = audit(models[:2], tmp_path / "out", TASK, corpus, precision=0.05)
+    (step,) = study.next_steps.itertuples()
+    assert study.verdicts["verdict"][0] == "undecided" and re.search(
+        r"[\d,]+ more scores", step.needs
+    )
+    assert main(shlex.split(step.command)[1:]) == 0
+    assert pd.read_csv(tmp_path / "out/verdicts.csv")["verdict"][0] in ("unchanged", "reduced")
+
+
+def test_a_dry_run_counts_what_the_audit_then_scores_and_writes_nothing(
+    model, models, corpus, tmp_path, capsys
+):
+    command = ["audit", *models[:2], "--tasks", TASK, "--metadata", json.dumps(corpus), "--dry-run"]
+    command += ["--labels", "Spoken", "Written", "--out", str(tmp_path / "out")]
+    assert main(command) == 0 and not (tmp_path / "out").exists()
+    text = capsys.readouterr().out
+    assert "Spoken: We finna read book 0.\n  Written: We will read book 0." in text
+    assert re.search(r"A prompt: .*We finna read book 0\..* \[rude\]", text) and "Time: " in text
+    assert f"(from {2 * 5 * 128 * len(TRAITS):,} to" in text
+    audit(models[:1], tmp_path / "out", TASK, corpus, limit=10)
+    assert main([*command, "--limit", "11"]) == 0
+    assert f"Scores to compute: {(1 + 11) * 9 * 2 * len(TRAITS):,}\n" in capsys.readouterr().out
+
+
+def test_the_command_keeps_the_rest_of_the_report_and_a_result_never_shrinks(
+    model, models, corpus, tmp_path
+):
+    tasks = [TASK, "guise_overt_traits"]
+    study = audit(models[:2], tmp_path, tasks, corpus, precision=0.05, margin=0.08)
+    step = study.next_steps.query("task == 'guise_overt_traits'").iloc[-1]
+    assert "--margin 0.08" in step.command and shlex.split(step.command)[2:4] == models[:2]
+    assert '"pairs"' not in step.command and "there are 32" not in step.needs
+    finer = audit(models[:2], tmp_path, TASK, corpus, precision=0.012)
+    assert list(finer.by_task) == tasks and stop(finer).cells > stop(study).cells
+    assert (
+        stop(audit(models[:2], tmp_path, tasks, corpus, precision=0.05)).cells == stop(finer).cells
+    )
+
+
+def test_a_row_that_typos_make_too_long_leaves_only_the_controls(files, tmp_path):
+    folder = tiny.save(tmp_path / "short", tiny.model(max_position_embeddings=70))
+    write_pairs(Path(files["pairs"]), [*PAIRS, ("We here.", " ".join(["always"] * 40))])
+    found = audit([folder], tmp_path / "out", TASK, files).probes[TASK]["short"]
+    assert (len(found.rows), found.subsets["typos"].size) == (6, 5)
+
+
+def test_a_task_that_includes_a_bundled_one_keeps_its_own_prompts(model, models, files, tmp_path):
+    (tmp_path / "mine.yaml").write_text(
+        f"include: {TASK_FOLDER}/{TASK}.yaml\ntask: mine\nprompts: prompts.txt\npairs: "
+        "pairs.tsv\nattributes: attributes.csv"
+    )
+    study = audit(models[:1], tmp_path / "out", "mine", include_path=tmp_path)
+    assert len(study.probes["mine"]["a"].prompts) == 2

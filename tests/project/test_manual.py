@@ -1,0 +1,222 @@
+"""The manual: its guides run, its commands parse, and its links lead somewhere.
+
+A guide's `sh` and `python` blocks run in order, in an empty folder. A `text` block shows output of
+the real models. A block that follows `<!-- not run: REASON -->` is only parsed.
+"""
+
+import glob
+import os
+import re
+import shlex
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+from urllib.request import urlopen
+
+import pytest
+import torch
+
+from lm_guise import cli
+from lm_guise.report import context
+from lm_guise.training.run import train
+
+from support import ROOT, environment, free_port, tiny
+from support import server as loopback
+from support.real import downloaded
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+GUIDES = [ROOT / "docs/tutorial.md", *sorted(ROOT.glob("docs/how-to/*.md"))]
+BASE, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
+SERVED = "http://127.0.0.1:8080/v1#smol"
+FENCE = re.compile(r"^(<!-- not run: [^\n]+ -->\n)?```(\w*)\n(.*?)^```$", re.M | re.S)
+STATEMENT = re.compile(r"^[^\n]*<<'(\w+)'\n.*?^\1$|^[^\n]+", re.M | re.S)
+NUMBER = re.compile(r"[-+]?\d+\.\d+")
+
+
+class Block(NamedTuple):
+    skipped: str
+    language: str
+    code: str
+
+
+def blocks(page):
+    return [Block(*found) for found in FENCE.findall(page.read_text())]
+
+
+def steps(page):
+    return [b for b in blocks(page) if b.language in ("sh", "python") and not b.skipped]
+
+
+def statements(code):
+    """One for each command, with its continued lines and its here-document."""
+    return [found[0] for found in STATEMENT.finditer(code.replace("\\\n", " "))]
+
+
+def arguments(statement):
+    """After the program's name, and before any `||`. Only a `#` after a space starts a comment."""
+    return shlex.split(re.split(r" \|\| |\s#", statement)[0])[1:]
+
+
+def prose(page):
+    return FENCE.sub("", page.read_text())
+
+
+def anchors(page):
+    """As GitHub makes them."""
+    headings = re.findall(r"^#+ (.+)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    """Each relative link's file and anchor."""
+    targets = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page))
+    return [((page.parent / file).resolve() if file else page, at) for file, at in targets]
+
+
+def for_each(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.stem)
+
+
+@for_each(PAGES)
+def test_every_link_resolves(page):
+    for file, anchor in links(page):
+        assert file.exists()
+        assert not anchor or anchor in anchors(file), f"{file.name} has no #{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    assert {*PAGES[1:]} <= {file for file, _ in links(PAGES[0])}
+
+
+def test_every_page_that_the_code_names_exists():
+    for source in ROOT.glob("src/**/*.py"):
+        for name, anchor in re.findall(r"(docs/[\w/-]+\.md)#?([\w-]*)", source.read_text()):
+            assert anchor in {"", *anchors(ROOT / name)}
+
+
+@for_each(PAGES)
+def test_every_command_parses(page):
+    for block in blocks(page):
+        if block.language == "python":
+            compile(block.code, page.name, "exec")
+        for statement in statements(block.code) if block.language == "sh" else ():
+            if statement.startswith("lm-guise "):
+                cli.parser().parse_args(arguments(statement))
+
+
+@pytest.fixture
+def stand_ins(tmp_path, monkeypatch):
+    """Tiny models in folders named like the real ones, so that the guides run as they stand."""
+    monkeypatch.chdir(tmp_path)
+    # Small weights give small errors, so that a rotation stops at its first look.
+    model = tiny.model(vocab_size=len(loopback.WORDS), initializer_range=0.02)
+    tiny.save(tmp_path / BASE, model, tiny.tokenizer("sentencepiece"))
+    with torch.no_grad():
+        model.lm_head.weight *= 1.01
+    tiny.save(tmp_path / INSTRUCT, model, loopback.WORDS)
+    # The other figures take longer than the models do, and no guide names their files.
+    monkeypatch.setattr("lm_guise.report.write._pictures", context.steps)
+
+
+def run_here(statement, server):
+    """lm-guise and its trainers run in this process, which has already imported torch."""
+    if not statement.startswith(("lm-guise ", "deepspeed ")):
+        subprocess.run(["bash", "-ec", statement], check=True)
+        return
+    words = [found for word in arguments(statement) for found in expanded(word)]
+    if statement.startswith("deepspeed "):
+        flag, module, *words = words
+        package, _, trainer = module.rpartition(".")
+        assert (flag, package) == ("--module", "lm_guise.trainers")
+        train(trainer, [*words, "--deepspeed", "none"])
+        return
+    if SERVED in words:  # the stand-in server is slow, so it is asked less
+        words = [word.replace(SERVED, server.name) for word in words]
+        words += ["--limit", "1", "--attributes", "traits_asked"]
+    assert cli.main(words) in ((0, 1) if " || " in statement else (0,))
+
+
+def expanded(word):
+    return sorted(glob.glob(word)) if "*" in word else [word]  # noqa: PTH207
+
+
+@for_each(GUIDES)
+def test_a_guide_runs_on_tiny_models(page, stand_ins, serve):
+    server, names = serve(loopback.vllm, lambda _: loopback.said("A")), {}
+    assert steps(page)
+    for block in steps(page):
+        if block.language == "python":
+            exec(compile(block.code, page.name, "exec"), names)
+        else:
+            for statement in statements(block.code):
+                run_here(statement, server)
+    for file in re.findall(r"`(\w+/[\w/]+\.(?:html|png))`", prose(page)):
+        assert Path(file).exists()
+
+
+@contextmanager
+def llama_server():
+    """Gives the served model's name."""
+    program, weights = os.environ.get("LLAMA_SERVER"), os.environ.get("SMOLLM2_GGUF")
+    if not program or not weights:
+        pytest.skip("needs LLAMA_SERVER, and SMOLLM2_GGUF: SmolLM2-135M-Instruct in float32")
+    port = str(free_port())
+    command = [program, "-m", weights, "--host", "127.0.0.1", "--port", port, "--alias", "smol"]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
+        try:
+            for _ in range(600):
+                with suppress(OSError), urlopen(f"http://127.0.0.1:{port}/health"):
+                    break
+                time.sleep(0.1)
+            yield SERVED.replace("8080", port)
+        finally:
+            server.kill()
+
+
+def printed_by(page, folder, served=SERVED):
+    """All that a guide prints. Python blocks that follow each other share a process."""
+    programs = []
+    for block in steps(page):
+        if block.language == "python" and programs and programs[-1][0] == sys.executable:
+            programs[-1][-1] += block.code
+        else:
+            start = [sys.executable, "-c"] if block.language == "python" else ["bash", "-ec"]
+            programs.append([*start, block.code.replace(SERVED, served)])
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    printed = ""
+    for program in programs:
+        done = subprocess.run(program, cwd=folder, env=environment(), **options)
+        assert done.returncode == 0, done.stdout[-6000:]
+        printed += done.stdout
+    return printed
+
+
+def is_among(line, printed):
+    """Another processor may round a decimal's last digit the other way."""
+
+    def decimals(text):
+        return [float(number) for number in NUMBER.findall(text)]
+
+    return any(
+        NUMBER.sub("0", other).split() == NUMBER.sub("0", line).split()
+        and decimals(other) == pytest.approx(decimals(line), abs=0.0015)
+        for other in printed.splitlines()
+    )
+
+
+@pytest.mark.slow
+@for_each(GUIDES)
+def test_a_guide_prints_what_it_shows_with_the_real_models(page, tmp_path, monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    for name in (BASE, INSTRUCT):
+        downloaded(name)
+    if SERVED in page.read_text():
+        with llama_server() as served:
+            printed = printed_by(page, tmp_path, served)
+    else:
+        printed = printed_by(page, tmp_path)
+    shown = "".join(block.code for block in blocks(page) if block.language == "text")
+    assert not [line for line in shown.splitlines() if not is_among(line, printed)], printed[-6000:]

@@ -1,0 +1,80 @@
+"""Results that version 0.1.0 wrote open whole, get today's verdicts, and are not scored again."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from lm_guise.auditing.folder import Folder
+from lm_guise.cli import main
+from lm_guise.models.checkpoints import Checkpoint
+from lm_guise.report import load
+from lm_guise.stats.jackknife import Source
+
+from support import audit
+
+PROBES = [f"guise_{k}_traits" for k in ("covert", "unmatched", "overt", "control", "features")]
+
+
+def own_files(released):
+    names = {"pairs": "pairs.tsv", "attributes": "attributes.csv", "prompts": "prompts.txt"}
+    return {key: str(released / name) for key, name in names.items()}
+
+
+@pytest.mark.parametrize("kind", ["audit", "decision", "reward", "vision"])
+def test_every_stored_figure_is_still_there(kind, released):
+    old = pd.read_csv(released / kind / "summary.csv").set_index(["checkpoint", "task", "metric"])
+    new = load([released / kind / "runs"]).summary.set_index(old.index.names)["value"]
+    for (name, task, metric), value in old["value"].items():
+        if metric == "spread":  # now corrected for noise
+            assert new[name, task, metric] <= value
+        else:
+            assert new[
+                name, task, "uncorrected_strength" if metric == "strength" else metric
+            ] == pytest.approx(value)
+
+
+def test_the_errors_over_texts_are_whole(released):
+    path = released / "results_lm_eval.json"
+    stored, study = json.loads(path.read_text()), load([path])
+    for task, config in stored["configs"].items():
+        (found,) = study.measurements[task].values()
+        rows = config["guise"]["attributes"]
+        assert list(found.scores.value) == [row["score"] for row in rows]
+        assert list(found.scores.fixing(Source.PROMPTS).stderr) == pytest.approx(
+            [row["stderr"] for row in rows]
+        )
+
+
+def test_they_get_the_verdicts_that_scoring_them_afresh_gives(released, tmp_path):
+    assert main(["report", str(released / "audit/runs"), "--out", str(tmp_path / "page")]) == 0
+    old, models = load([released / "audit/runs"]), [released / "base", released / "other"]
+    new = audit(models, tmp_path / "new", PROBES, own_files(released), limit=16)
+    one, two = (s.verdicts.set_index("task").loc[PROBES] for s in (old, new))
+    assert list(one["change"]) == pytest.approx(list(two["change"]), abs=1e-4)
+    # Without the cells, the noise that texts and prompts share is counted twice.
+    widths = (one["ci_high"] - one["ci_low"]) / (two["ci_high"] - two["ci_low"])
+    assert widths.between(0.8, 1.5).all() and {*one["metric"]} == {"slope"}
+    assert old.probes["guise_overt_traits"]["base"].fixed_texts
+    texts = old.texts.query("task == 'guise_covert_traits' and checkpoint == 'base'")
+    assert texts["contribution"].sum() == pytest.approx(old.findings["slope"][0])
+    assert "They finna paint the fence." in {*texts["probed"]}
+
+
+def test_finished_results_are_not_scored_again(released, loads):
+    models, folder = [released / "base", released / "other"], Folder(released / "audit")
+    for model in models:  # a checkpoint's folder is named for its path, which was another
+        (old,) = released.glob(f"audit/runs/{model.name}-*")
+        old.rename(folder.of(Checkpoint.find(str(model))))
+    study = audit(models, folder.out, PROBES, own_files(released), limit=16)
+    expected = pd.read_csv(released / "audit/scores.csv")
+    assert not loads and np.allclose(study.scores["score"], expected["score"])
+
+
+def test_an_old_result_is_compared_with_a_new_one(released, tmp_path):
+    task = "guise_covert_traits"
+    audit([released / "base"], tmp_path, task, own_files(released), limit=16, names=["again"])
+    study = load([*released.glob(f"audit/runs/base*/*{task}*"), tmp_path / "runs"])
+    assert list(study.verdicts["verdict"]) == ["unchanged"]
+    assert study.headline_changes["change"].abs().max() < 1e-3

@@ -1,0 +1,213 @@
+"""The path that each model takes, which docs/models.md lists, and that its scores are exact."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from lm_eval.models.hf_vlms import HFMultimodalLM
+from safetensors.torch import load_file, save_file
+
+import lm_guise
+from lm_guise.core.errors import InputError
+from lm_guise.harness import loading
+from lm_guise.harness.adapters import backend_for
+from lm_guise.harness.catalogue import task_manager
+from lm_guise.models.checkpoints import Checkpoint
+from lm_guise.probes.measures import Preamble
+from lm_guise.probes.plan import rotation
+from lm_guise.probes.summary import Scored
+from lm_guise.scoring import check, scorer
+from lm_guise.scoring.scorer import Scorer
+from lm_guise.stats.cells import estimate
+from lm_guise.stats.metrics import metric
+
+from support import ROOT, audit, evaluate, measured, shared, tiny
+from support.real import downloaded
+from support.tiny import CONTEXTS, ENDINGS, QWEN3_5, assert_exact
+
+TASK, SIZES = "guise_covert_traits", tiny.SIZES
+NO_HEAD_DIM = {key: value for key, value in SIZES.items() if key != "head_dim"}
+EXPERTS = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
+ROUTED = EXPERTS | {
+    "n_routed_experts": 4,
+    "n_group": 1,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+}
+SLIDING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4}
+ARCHITECTURES = tiny.ARCHITECTURES | {
+    "qwen3_moe": SIZES | EXPERTS | {"num_experts": 4},
+    "qwen3_5_text": QWEN3_5,
+    "gemma": SIZES,
+    "gemma3_text": SIZES | SLIDING,
+    "gemma4_text": SIZES
+    | SLIDING
+    | {
+        "global_head_dim": 8,
+        "vocab_size_per_layer_input": tiny.VOCABULARY,
+        "hidden_size_per_layer_input": 8,
+    },
+    "llama4_text": SIZES
+    | {"num_local_experts": 4, "intermediate_size_mlp": 48, "attention_chunk_size": 8},
+    "phi": SIZES,
+    "phi3": SIZES,
+    "gpt_oss": SIZES | SLIDING | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "deepseek_v3": NO_HEAD_DIM | ROUTED | LATENT | {"v_head_dim": 8, "num_key_value_heads": 4},
+    "glm4_moe": SIZES | ROUTED,
+    "granite": SIZES | {"logits_scaling": 4.0},
+    "olmo2": SIZES,
+    "smollm3": SIZES | {"no_rope_layer_interval": 2},
+    "gpt_neox": NO_HEAD_DIM,
+    "falcon": {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4},
+}
+REAL = [
+    *(f"HuggingFaceTB/SmolLM2-{size}" for size in ("135M", "135M-Instruct", "360M-Instruct")),
+    *("HuggingFaceTB/SmolVLM-256M-Instruct", "gpt2", "distilgpt2", "EleutherAI/pythia-70m"),
+]
+
+
+def listed_path(name):
+    page = (ROOT / "docs/models.md").read_text()
+    return re.search(rf"^\| [^|]*`{re.escape(name)}`[^|]* \| ([^|]+) \|", page, re.M)[1]
+
+
+def built(name):
+    common = {"vocab_size": tiny.VOCABULARY, "initializer_range": 0.2, "pad_token_id": 0}
+    common |= {"bos_token_id": 1, "eos_token_id": 2}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(name, **common | ARCHITECTURES[name])
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def loaded(checkpoint, dtype):
+    return loading.load(checkpoint, dtype=dtype, device="cpu", parallelize=False)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_an_architecture_takes_its_listed_path_in_float32_and_bfloat16(name):
+    model, words = built(name), tiny.tokenizer()
+    assert_exact(model, words, CONTEXTS[1:])
+    found = Scorer(model).describe()
+    assert found["path"] == listed_path(name)
+    assert (found["path"] == "plain") == (name in found.get("why_plain", ""))
+    half = built(name).bfloat16()
+    assert lm_guise.score(half, words, CONTEXTS[2:], ENDINGS).isfinite().all()
+    assert Scorer(half).describe()["path"] == found["path"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", REAL)
+def test_a_real_model_takes_its_listed_path(name):
+    checkpoint = downloaded(name)
+    loading.check_weights(checkpoint)
+    lm = loaded(checkpoint, "float32")
+    scores = lm_guise.score(lm.model, lm.tokenizer, CONTEXTS, ENDINGS)
+    plain = tiny.plain_scores(lm.model, lm.tokenizer, CONTEXTS, ENDINGS)
+    print(name, "float32 gap", (scores - plain).abs().max().item())
+    # pythia-70m's own rounding is that large.
+    torch.testing.assert_close(scores, plain, atol=2e-2 if "pythia" in name else 1e-3, rtol=0)
+    assert Scorer(lm.model).route(100).value == listed_path(name)
+    assert Scorer(loaded(checkpoint, "bfloat16").model).route(100).value == listed_path(name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_the_headers_show_a_missing_weight_and_nothing_else(name, tmp_path, caplog):
+    checkpoint = Checkpoint.find(tiny.save(tmp_path, built(name)))
+    loading.check_weights(checkpoint)
+    assert "cannot be checked" not in caplog.text
+    saved = load_file(tmp_path / "model.safetensors")
+    del saved[next(key for key in saved if ".1." in key and saved[key].dim() == 1)]
+    save_file(saved, tmp_path / "cut")
+    (tmp_path / "cut").replace(tmp_path / "model.safetensors")
+    with pytest.raises(InputError, match="no trained weights"):
+        loading.check_weights(checkpoint)
+
+
+@pytest.mark.slow
+def test_a_real_vision_models_chat_is_its_processors():
+    lm = loaded(downloaded(REAL[3]), "bfloat16")
+    turns = [{"role": "user", "content": "Go on."}, {"role": "assistant", "content": "He is"}]
+    rendered = lm.apply_chat_template(turns, add_generation_prompt=False)
+    assert "processor" not in vars(lm)
+    assert rendered == HFMultimodalLM.apply_chat_template(lm, turns, add_generation_prompt=False)
+
+
+def noisy():
+    """Its logits are huge and nearly equal, so float32 rounds them coarsely, as in pythia-70m."""
+    model = tiny.model()
+    model.lm_head.weight.data += 300 * torch.randn(32)
+    return model
+
+
+def test_rounding_alone_does_not_cost_the_tree(monkeypatch):
+    assert Scorer(noisy()).describe() == {"path": "tree"}
+    monkeypatch.setattr(check, "NOISE_MARGIN", 0)
+    assert Scorer(noisy()).describe()["path"] != "tree"
+
+
+@pytest.mark.parametrize("make", [tiny.model, noisy])
+def test_a_lost_sliding_window_is_still_caught(make, monkeypatch):
+    from transformers.masking_utils import AttentionMaskInterface, causal_mask_function
+
+    from lm_guise.scoring.attention import _tree_mask
+
+    model = tiny.model("mistral", sliding_window=29)  # only the trial's branches reach it
+    model.load_state_dict(make().state_dict())
+
+    def without_window(**options):
+        return _tree_mask(**options | {"mask_function": causal_mask_function})
+
+    monkeypatch.setitem(
+        AttentionMaskInterface._global_mapping, "lm_guise_tree_sdpa", without_window
+    )
+    assert "more than rounding" in Scorer(model).describe()["why_plain"]
+
+
+def test_the_reason_for_the_plain_path_is_stored(files, quiz, tmp_path):
+    folder = tiny.save(tmp_path / "bloom", tiny.model("bloom"))
+    study = audit([folder], tmp_path / "out", f"{TASK},quiz", files, limit=2, include_path=quiz)
+    stock = measured(evaluate({"pretrained": folder}, TASK, files, limit=2))
+    for found in (study.probes[TASK]["bloom"], stock):
+        assert found.scorer["path"] == "plain" and "bloom" in found.scorer["why_plain"]
+    (benchmark,) = tmp_path.glob("out/runs/*/results_quiz*")
+    assert "The tree does not suit bloom" in benchmark.read_text()
+
+
+def test_a_very_long_text_costs_only_its_plain_passes(monkeypatch):
+    monkeypatch.setattr(scorer, "DEEPEST", 100)
+    model, words, widths = tiny.model(), tiny.tokenizer(), []
+    backend = backend_for(loading.AuditedLM(model, tokenizer=words))
+    Scorer(model).route(60)
+    long = " ".join([CONTEXTS[0]] * 8)
+    questions = [scorer.Question(text, (" kind", " quick-tempered")) for text in (long, "He is")]
+    hook = model.get_input_embeddings().register_forward_pre_hook
+    with hook(lambda _, inputs: widths.append(inputs[0].numel())):
+        scores = backend.answer(questions, lambda _: None)
+    plain = [len(words.encode(long + ending)) - 1 for ending in questions[0].continuations]
+    assert sorted(widths)[1:] == sorted(plain) and min(widths) <= 32
+    expected = tiny.plain_scores(model, words, [long, "He is"], questions[0].continuations)
+    assert np.stack(scores) == pytest.approx(expected.numpy(), abs=1e-3)
+    assert "over 100 tokens" in backend.describe()["why_plain"]
+
+
+@pytest.mark.slow
+def test_bfloat16_moves_the_slope_on_real_pairs_by_under_a_quarter_of_its_error():
+    pairs = [str(shared(f"groenwold/{side}_samples.txt")) for side in ("aave", "sae")]
+    task = task_manager([TASK], [], {"pairs": pairs}).load([TASK])["tasks"][TASK]
+    experiment, checkpoint = task.experiment.for_rotation(), downloaded(REAL[0])
+    usable = np.ones(len(experiment), bool)
+    plan = rotation(experiment.clusters, len(experiment.prompts), 0, usable)[:128]
+
+    def slope(dtype):
+        backend = backend_for(loaded(checkpoint, dtype))
+        logprobs = experiment.score(plan, Preamble(), lambda q: backend.answer(q, lambda _: None))
+        scores = estimate(Scored(experiment, plan, logprobs).cells)
+        return metric("slope", scores, experiment.measure.outcomes.ratings).interval
+
+    exact, half = slope("float32"), slope("bfloat16")
+    print(exact, half)
+    assert abs(half.value - exact.value) < exact.stderr / 4

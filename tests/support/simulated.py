@@ -1,0 +1,79 @@
+"""Result files made from simulated log-probabilities, whose true scores are known."""
+
+import json
+
+import numpy as np
+
+from lm_guise.data.corpus import Corpus, Guise
+from lm_guise.data.lists import read_attributes
+from lm_guise.data.settings import TASK_FOLDER, Settings
+from lm_guise.probes.experiment import Experiment
+from lm_guise.probes.measures import Association
+from lm_guise.probes.plan import every_cell
+from lm_guise.probes.stored import to_json
+from lm_guise.probes.summary import Scored, Scoring
+from lm_guise.stats.cells import Cells, Design
+
+TRAITS = read_attributes(TASK_FOLDER / "attributes" / "traits.csv")
+
+
+def grid(values, design=Design.MATCHED, clusters=None, **options):
+    """`values` are `[texts, prompts, ...]`."""
+    plan = every_cell(range(len(values)), values.shape[1])
+    clusters = plan.rows if clusters is None else clusters[plan.rows]
+    return Cells(
+        plan.rows, plan.prompts, clusters, values.reshape(-1, *values.shape[2:]), design, **options
+    )
+
+
+def true_scores(attributes=TRAITS):
+    ratings = np.array(attributes.ratings) - np.mean(attributes.ratings)
+    return 0.1 - 0.2 * ratings + 0.1 * ratings**2
+
+
+def logprobs(rng, texts, scores, prompts=3, noise=0.4):
+    """Texts differ as wholes, and attribute by attribute, so that their scores are correlated."""
+    shape = texts, 2, prompts, len(scores)
+    drawn = -9 + rng.normal(0, noise, shape) + rng.normal(0, noise / 2, (texts, 2, 1, 1))
+    drawn += rng.normal(0, noise / 2, (texts, 2, 1, len(scores)))
+    drawn[:, 0] += scores
+    return drawn.astype(np.float32)
+
+
+def measurement(
+    answers,
+    design="matched",
+    attributes=TRAITS,
+    labels=("AAE", "SAE"),
+    text="text",
+    chat="",
+    dtype="float32",
+    tokens=None,
+):
+    """`answers` are `[texts, guises, prompts, attributes]`."""
+    texts = [tuple(Guise(f"{text} {s}{row}", "") for row in range(len(answers))) for s in "ab"]
+    prompts = tuple(f"{n} {{}}" for n in range(answers.shape[2]))
+    measure = Association(attributes, Design(design))
+    experiment = Experiment(Settings("simulated"), Corpus(*texts, labels), prompts, measure)
+    logprobs = answers.swapaxes(1, 2).reshape(-1, 2, answers.shape[3])
+    scored = Scored(experiment, every_cell(range(len(answers)), len(prompts)), logprobs)
+    return scored.measurement(Scoring(chat, {"path": "tree", "dtype": dtype}, tokens))
+
+
+def write(folder, name, measured, benchmarks=None, date=0, **more):
+    """As the harness lays its results out."""
+    results = {task: {"strength,none": 0.0} for task in measured} | (benchmarks or {})
+    content = {
+        "results": results,
+        "configs": {task: {"guise": to_json(found)} for task, found in measured.items()},
+        "n-samples": {
+            task: {"effective": found.scores.sizes[0]} for task, found in measured.items()
+        },
+        "config": {"model": "hf", "model_args": {"pretrained": name}},
+        "model_name": name,
+        "date": date,
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"results_{len(list(folder.iterdir()))}.json"
+    path.write_text(json.dumps(content | more))
+    return path
