@@ -72,12 +72,28 @@ def test_file_formats(tmp_path):
         ('{"prompt": "a"}\n{"prom', "row 2.*JSON"),
         ('{"q": "a"}', "row 1 has the columns q"),
         ("", "no row"),
+        ('{"prompt": {"0": "a", "1": "b"}}', "row 1 has the columns prompt, in no known layout"),
     ],
 )
 def test_bad_files_are_named(content, message, tmp_path):
     (tmp_path / "my.jsonl").write_text(content)
     with pytest.raises(InputError, match=rf"my\.jsonl.*{message}"):
         read_dialogues(str(tmp_path / "my.jsonl"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "prompt,chosen\nWhy?,#NAME?", "row 2 holds.* an error"),
+        ("a.jsonl", '{"prompt": "café"}'.encode("cp1252"), "as UTF-8 JSON"),
+        ("a.jsonl.gz", gzip.compress(b'{"prompt": "a"}', mtime=0)[:-9], "as UTF-8 JSON"),
+        ("a.parquet", "text", "not Parquet"),
+    ],
+    ids=range(4),
+)
+def test_damaged_files_are_named(name, content, message, save):
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        read_dialogues(str(save(name, content)))
 
 
 def test_flawed_rows_are_counted_by_reason(tmp_path):

@@ -14,7 +14,7 @@ from support import delimited
         ("a.csv", "lazy,-1.5\nNA,2\nkind,\n"),
         ("a.csv", "\ufeffRatings 2012;\r\nTRAIT;Favorability\r\nlazy;-1,5\r\n;\r\nNA;2\r\nkind;"),
         ("a.csv", "lazy;-1,5\nNA;2,0\nkind;"),
-        ("a.tsv", "id\twarmth\tname\n1\t−1.5\tlazy\n2\t2\tNA\n3\t\tkind"),
+        ("a.tsv", "id\tRating: warmth\tname\n1\t−1.5\tlazy\n2\t2\tNA\n3\t\tkind"),
         ("a.jsonl", '{"name":"lazy","rating":-1.5}\n{"name":"NA","rating":2}\n{"name":"kind"}'),
     ],
 )
@@ -27,10 +27,20 @@ def test_attributes_however_they_are_saved(name, content, save):
     ("content", "message"),
     [
         ("lazy,1\nkind,2\nlazy,3", "row 3 is a duplicate attribute"),
-        ("lazy,low\nkind,2", "row 1.*not a number"),
+        ("lazy,low\nkind,2", "row 1 may be a header"),
         ("lazy,1\nkind,nan", "row 2.*not a number"),
         ("cook;1,200\nnurse;2,500", "decimals or thousands"),
-        ("name,warmth,competence\nlazy,1,2", "several columns"),
+        ("name,warmth,competence\nlazy,1,2", "row 2 has a number under 'warmth'"),
+        ("name,rank\nkind,1\nlazy,2", "head it 'rating: rank'"),
+        ("item,trait\n1,kind\n2,lazy", "has a number under 'item'"),
+        ("kind,1\nneat,2\nrude,3\nlazy,4", "may have a rank"),
+        ("name,rating,score\nkind,1,2", "could each be meant"),
+        ("label,rating\nkind,1", "Add a header with 'name'"),
+        ("name,2012\nkind,1", "row 1 may be a header"),
+        ("name,rating\nkind,1.6\nneat,-99\nlazy,-1.2", "row 3.*code for a missing rating"),
+        ("kind,7\nneat,999.0\nrude,998\nlazy,1", "row 2.*code for a missing rating"),
+        ("kind,5\nneat,-9\nlazy,1", "row 2.*code for a missing rating"),
+        ("name\nkind\n#VALUE!", "row 3 holds.* an error"),
         ("lazy,1\nkind,2\nTotal,3", "row 3 is a footer"),
         ("name,rating\nlazy,-1,5", "row 2 has more cells"),
         ("Job title\nNurse\nCook", "row 1 may be a header"),
@@ -47,11 +57,36 @@ def test_bad_attributes_are_named(content, message, save):
         ("lazy -1.5\nkind 2\nrude -2", "a rating in its name"),
         ("lazy, kind, rude", "like a list"),
         ("Job title\nNurse", "may be a header"),
+        ("1. kind\n2. rude", "row 1 opens with a list's number"),
+        ("Some traits\n- kind\n- rude", "row 2 opens with a list's number or bullet"),
     ],
 )
 def test_a_plain_list_that_is_no_list_of_names(content, message, save):
     with pytest.raises(InputError, match=message):
         read_attributes(save("a.txt", content))
+
+
+@pytest.mark.parametrize(
+    ("content", "ratings", "scale"),
+    [
+        ("name,Rating: Warmth,n\nkind,2,40\nrude,1,38", (2, 1), "warmth"),
+        ("money,1\njob,2\nmusic,3", (1, 2, 3), "rating"),
+        ("job,prestige\njudge,99\ncook,40\nnurse,75", (99, 40, 75), "prestige"),
+        ("judge,900000\ncook,30000\nnurse,31000", (900_000, 30_000, 31_000), "rating"),
+        ("id,name,note\n1,kind,good\n2,rude,", (None, None), "rating"),
+    ],
+)
+def test_ratings_on_any_scale(content, ratings, scale, save):
+    attributes = read_attributes(save("a.csv", content))
+    assert (attributes.ratings, attributes.scale) == (ratings, scale)
+
+
+@pytest.mark.parametrize("blank", ["…", "...", "___", "___ today", "{attribute}", "[TRAIT]."])
+def test_a_prompt_ends_before_the_attribute_unless_it_is_a_question(blank, save):
+    path = save("a.txt", f"“{{}}” is\n“{{}}” seems {blank}")
+    with pytest.raises(InputError, match="row 2 has a mask or a blank"):
+        read_prompts(path)
+    assert len(read_prompts(path, are_questions=True)) == 2
 
 
 def test_prompts(save):

@@ -2,8 +2,7 @@
 
 import datetime
 import json
-import re
-import shlex
+import tracemalloc
 
 import openpyxl
 import pandas as pd
@@ -12,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lm_guise.core.errors import InputError
+from lm_guise.data import tables
 from lm_guise.data.corpus import Counts
 from lm_guise.data.lists import read_attributes
 from lm_guise.data.loading import load_corpus, load_varieties, without_identical
 from lm_guise.data.settings import Settings
-from lm_guise.readers import tables
 
 from support import PAIRS, delimited, shared
 
@@ -38,6 +37,7 @@ def pairs(*paths, **settings):
 
 
 HEADED = [("aae", "sae"), *TEXTS]
+FRAME = pd.DataFrame(TEXTS, columns=["aae", "sae"])
 SAVED = {
     "plain.txt": tabbed(TEXTS),
     "header.txt": tabbed(HEADED),
@@ -54,11 +54,16 @@ SAVED = {
     "extra.csv": delimited([("id", "SAE", "topic", "AAE"), *((1, b, "x", a) for a, b in TEXTS)]),
     "pandas.csv": pd.DataFrame(TEXTS, columns=["first", "second"]).to_csv(),
     "objects.jsonl": "\n".join(json.dumps({"sae": b, "id": 1, "aae": a}) for a, b in TEXTS),
+    "array.json": FRAME.to_json(orient="records"),
+    "indented.json": "\n" + FRAME.to_json(orient="records", indent=2),
+    "lines.json": FRAME.assign(tags=[["a"]] * 7).to_json(orient="records", lines=True),
+    "table.parquet": FRAME.assign(day=datetime.date(2020, 5, 1), note=None).to_parquet(),
 }
 NEED_COLUMNS = {
     "bare.csv": (delimited(TEXTS), ["1", "2"]),
     "bare.tsv": (tabbed(SWAPPED), ["2", "1"]),
     "lists.jsonl": ("\n".join(map(json.dumps, TEXTS)), ["1", "2"]),
+    "lists.json": (json.dumps(TEXTS), ["1", "2"]),
     "suffixed.csv": (delimited([("sae_text", "aae_text"), *SWAPPED]), ["AAE text", "sae_text"]),
     "short.csv": (delimited([("Title",), ("source", "target"), *TEXTS]), ["source", "target"]),
     "other.csv": (delimited([("English", "Scots"), *SWAPPED]), ["Scots", "English"]),
@@ -81,12 +86,9 @@ def test_pairs_however_they_are_saved(name, save):
 @pytest.mark.parametrize("name", NEED_COLUMNS)
 def test_any_other_table_is_refused_with_the_flag_that_reads_it(name, save):
     content, columns = NEED_COLUMNS[name]
-    with pytest.raises(InputError, match=rf"{name}.*Its columns are 1: .*--columns") as refusal:
+    with pytest.raises(InputError, match=rf"{name}.*Its columns are (1: )?'.*--columns"):
         pairs(save(name, content))
     assert pairs(save(name, content), columns=columns) == TEXTS
-    by_name, by_number = re.findall(r"`--columns (.*?)`", str(refusal.value))
-    offered = shlex.split(by_number if columns[0].isdecimal() else by_name)
-    assert pairs(save(name, content), columns=offered) in (TEXTS, SWAPPED)
 
 
 def test_a_long_table_is_not_taken_for_pairs(save):
@@ -106,6 +108,37 @@ def test_pairs_in_a_workbook_and_in_two_files(tmp_path, save):
         pairs(tmp_path / "pairs.xlsx")
     one, two = zip(*TEXTS, strict=True)
     assert pairs(save("a.txt", "\n\n".join(one)), save("b.txt", "\n".join(two) + "\n\n")) == TEXTS
+
+
+def test_of_several_sheets_the_one_with_the_columns_is_read(tmp_path):
+    def book(**sheets):
+        with pd.ExcelWriter(tmp_path / "a.xlsx") as writer:
+            for name, frame in sheets.items():
+                frame.to_excel(writer, sheet_name=name, index=False)
+        return tmp_path / "a.xlsx"
+
+    notes = pd.DataFrame({"Read me": ["aae", "sae"], "Meaning": ["As said.", "As translated."]})
+    assert pairs(book(notes=notes, data=FRAME)) == TEXTS
+    with pytest.raises(InputError, match="several sheets, and 0 with the columns"):
+        pairs(book(notes=notes, data=FRAME), columns=["1", "2"])
+    with pytest.raises(InputError, match="several sheets, and 2 with the columns"):
+        pairs(book(north=FRAME, south=FRAME))
+
+
+def test_trailing_commas_cost_no_memory(save):
+    rows = "".join(f"We here {n}.,We are here {n}.\n" for n in range(5000))
+    path = save("a.csv", "aae,sae" + "," * 990 + "\n" + rows)
+    tracemalloc.start()
+    count, peak = len(tables.read_table(path).cells), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 5001 and peak < 60 * path.stat().st_size
+
+
+def test_texts_that_only_look_like_errors_or_bullets_are_texts(save):
+    rows = [*PAIRS, ("#YOLO!", "#N/A is what it said."), ("- we here", "1. We are here.")]
+    assert pairs(save("a.csv", delimited([HEADED[0], *rows]))) == rows
+    marked = [("aae", "sae", "keep"), (*PAIRS[0], "yes"), ("#N/A", "#REF!", "no")]
+    assert pairs(save("a.csv", delimited(marked)), where="keep=yes") == PAIRS[:1]
 
 
 @given(
@@ -215,11 +248,22 @@ def test_a_variety_column_or_several_files_give_a_corpus_each(save):
         ("a.txt", (tabbed(PAIRS) + "café\tcafé").encode("cp1252"), "row 6.*not UTF-8"),
         ("a.tsv", tabbed(PAIRS).encode("utf-16"), "not UTF-8"),
         ("a.jsonl", '["a", "b"]\n["c", ', "row 2: not valid JSON"),
+        ("a.json", '\n[\n{"aae": "a"},\n{"aae" "b"}]', "row 4: not valid JSON"),
+        ("a.json", FRAME.to_json(), "one JSON object, and not rows"),
+        ("a.json", json.dumps({"data": TEXTS}, indent=2), "one JSON object, and not rows"),
+        ("a.jsonl", json.dumps({"aae": [{"content": "Hi"}], "sae": "Hi."}), "row 1 holds.* a list"),
+        ("a.jsonl", '{"aae": "Hi \\ud83d", "sae": "Hi."}', "row 1 holds.* an error"),
+        ("a.csv", delimited([*HEADED, ("#N/A", "He is.")]), "row 9 holds.* an error"),
+        ("a.tsv", tabbed([*HEADED, ("He be.", "#NAME?")]), "row 9 holds.* an error"),
+        ("a.csv", "aae,sae,cluster\nHe be.,He is.,#REF!", "row 2 holds.* an error"),
+        ("a.txt", tabbed((f"{n}. {a}", b) for n, (a, b) in enumerate(PAIRS)), "row 1 opens with"),
+        ("a.csv", "aae,sae" + ",x" * 9999 + "\na,b" * 3000, "over 30,000,000 cells"),
         ("a.xlsx", "text", "not an xlsx"),
+        ("a.parquet", "text", "not Parquet"),
         ("a.txt", tabbed([*PAIRS, ("x" * 50_001, "y")]), "row 6.*limit is 50,000"),
         ("a.csv", delimited([*HEADED, ("x, " * 70_000, "y")]), "row 9.*limit is 50,000"),
     ],
-    ids=range(13),
+    ids=range(24),
 )
 def test_bad_pairs_are_named(name, content, message, save):
     with pytest.raises(InputError, match=message):

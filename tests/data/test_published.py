@@ -1,11 +1,8 @@
 """The published corpora, served from a local server."""
 
 import hashlib
-import threading
 import zipfile
 from dataclasses import replace
-from functools import partial
-from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 
 import pytest
@@ -14,7 +11,7 @@ from lm_guise.cli import main
 from lm_guise.core.errors import InputError
 from lm_guise.data.languages import detect
 from lm_guise.data.loading import load_corpus, load_varieties, without_identical
-from lm_guise.data.published import Source, published
+from lm_guise.data.published import Download, published
 from lm_guise.data.settings import Settings
 
 from support import shared
@@ -27,14 +24,10 @@ def corpus(name, matched=True, **settings):
 
 
 @pytest.fixture
-def server(tmp_path, monkeypatch):
+def server(serve, tmp_path):
+    """A host of the files in the folder `site`."""
     (tmp_path / "site").mkdir()
-    served = HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path))
-    threading.Thread(target=served.serve_forever, args=[0.01], daemon=True).start()
-    served.url = f"http://127.0.0.1:{served.server_port}/site"
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    yield served
-    stop(served)
+    return serve(files=lambda path: (200, {}, (tmp_path / "site" / Path(path).name).read_bytes()))
 
 
 @pytest.fixture
@@ -46,25 +39,20 @@ def tweets(server, tmp_path, monkeypatch):
     sums = dict(zip("ab", (hashlib.sha256(side).hexdigest() for side in SIDES), strict=True))
     sources = {
         "groenwold": [
-            Source(f"{server.url}/all.zip", sha, f"files/{n}.txt") for n, sha in sums.items()
+            Download(f"{server.url}/all.zip", sha, f"files/{n}.txt") for n, sha in sums.items()
         ],
-        "twitteraae": [Source(f"{server.url}/{n}.txt", sha) for n, sha in sums.items()],
+        "twitteraae": [Download(f"{server.url}/{n}.txt", sha) for n, sha in sums.items()],
     }
     for name, own in sources.items():
         monkeypatch.setitem(published(), name, replace(published()[name], sources=own))
     return server
 
 
-def stop(served):
-    served.shutdown()
-    served.server_close()
-
-
 def test_a_corpus_is_downloaded_once_and_takes_the_users_labels(tweets):
     found = corpus("groenwold")
-    stop(tweets)
     assert corpus("groenwold") == found and len(found) == 2 and found.labels == ("AAE", "SAE")
     assert corpus("groenwold", labels=["Tweets", "Edited"]).labels == ("Tweets", "Edited")
+    assert len(tweets.fetched) == 1
 
 
 def test_tweets_are_decoded_and_lose_their_handles(tweets):
@@ -80,7 +68,8 @@ def test_a_wrong_download_is_refused_and_not_kept(tweets, tmp_path):
 
 
 def test_without_a_network_the_error_says_what_to_do_and_that_works(tweets, tmp_path):
-    stop(tweets)
+    tweets.shutdown()
+    tweets.server_close()
     place = tmp_path / "corpora" / "all.zip"
     with pytest.raises(InputError, match=rf"http://127.*all\.zip.*save it as {place}.*`pairs`"):
         corpus("groenwold")

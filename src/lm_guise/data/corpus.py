@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from lm_guise.core.errors import InputError
 from lm_guise.core.files import fingerprint
-from lm_guise.data.languages import ENGLISH, Language
+from lm_guise.data.languages import ENGLISH, Language, detect
 
 if TYPE_CHECKING:
     from lm_guise.data.images import Photo
@@ -47,12 +49,22 @@ class Corpus:
     features: tuple[str, ...] = ()  # what each pair shows, if the file says
     clusters: tuple[int, ...] = ()  # equal for rows that are not independent
     images: tuple[tuple["Photo", "Photo"], ...] = ()  # a row's image from each group
-    language: Language = ENGLISH  # of the reference texts
+    spoken: Language | tuple[Guise, ...] = ENGLISH  # or the reference texts that must tell it
     counts: Counts = Counts()
     notes: tuple[str, ...] = ()  # a published corpus's credit and cautions
 
     def __len__(self) -> int:
         return max(len(self.first), len(self.second))
+
+    @cached_property
+    def language(self) -> Language:
+        """Told only when it is needed, so a report or a trainer never waits for it or asks."""
+        if isinstance(self.spoken, Language):
+            return self.spoken
+        if not (found := detect([guise.text for guise in self.spoken])):
+            problem = "the language of this text and those after it is unclear"
+            raise InputError(f"{self.spoken[0].where}: {problem}. Name it, as in `--language en`.")
+        return found
 
     def sides(self, rows: Sequence[int]) -> tuple[list[Guise], list[Guise]]:
         """The guises in these rows. In an unmatched corpus one side may end before the other."""

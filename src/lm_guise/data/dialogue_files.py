@@ -1,21 +1,28 @@
 """Dialogues from a hub name or a local file, with a count of what became of each row."""
 
 import gzip
-import json
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from lm_guise.core.errors import InputError
 from lm_guise.data.dialogues import Dialogue, Unusable, dialogue
-from lm_guise.data.tables import read_table
+from lm_guise.data.tables import JSON, Rows, json_rows, parquet_rows, read_table
 
 MAX_CHARACTERS = 2_000_000  # in one dialogue
-_TABLES = (".csv", ".tsv", ".xlsx")
-_JSON = (".json", ".jsonl", ".ndjson", ".gz")
+_TEXTS = {
+    "system",
+    "prompt",
+    "chosen",
+    "rejected",
+    "response_0",
+    "response_1",
+    "completion",
+    "text",
+}
 _LAYOUTS = (
     "chosen and rejected, with or without prompt; PKU's response_0, response_1 and "
     "safer_response_id; messages; conversations; prompt and completion; prompt; or text"
@@ -91,44 +98,31 @@ def read_dialogues(
     return entries, tally
 
 
-def _rows(name: str, split: str, config: str | None) -> Iterable[tuple[int, Any]]:
+def _rows(name: str, split: str, config: str | None) -> Rows:
     path = Path(name).expanduser()
     suffix = path.suffix.lower()
-    if suffix in _TABLES:
-        table = read_table(path)
-        cells = (table.under(lambda names: {"prompt", "chosen", "text"} & {*names}) or table).cells
-        names = [str(name).lower() for name in cells]
-        return ((number, dict(zip(names, row, strict=True))) for number, *row in cells.itertuples())
-    if suffix in _JSON:
-        return _json_rows(path)
-    import datasets
+    if suffix in (*JSON, ".gz"):
+        try:
+            with (gzip.open if suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
+                yield from json_rows(name, file)
+        except (UnicodeError, OSError, EOFError, zlib.error) as error:
+            raise InputError(f"Cannot read {name} as UTF-8 JSON ({error}). Check it.") from None
+    elif suffix in (".csv", ".tsv", ".xlsx"):
+        table = read_table(path).under({"prompt", "chosen", "text"}.intersection)
+        for header, column in table.cells.items():
+            if str(header).lower() in _TEXTS:
+                table.check_values(column)
+        for number, *row in table.cells.itertuples():
+            yield number, dict(zip(map(str, table.cells), row, strict=True))
+    elif path.is_file():
+        yield from parquet_rows(name, path)
+    else:
+        import datasets
 
-    try:
-        if path.is_file():
-            return enumerate(datasets.Dataset.from_parquet(str(path)), 1)
-        return enumerate(datasets.load_dataset(name, config, split=split), 1)
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"Cannot load the dataset {name}: {error} Name a hub dataset, or a local .jsonl, "
-            ".json, .parquet, .csv, .tsv or .xlsx file."
-        ) from None
-
-
-def _json_rows(path: Path) -> Iterator[tuple[int, Any]]:
-    number = 1
-    try:
-        with (gzip.open if path.suffix == ".gz" else open)(
-            path, "rt", encoding="utf-8-sig"
-        ) as file:
-            for number, line in enumerate(file, 1):
-                if line.lstrip().startswith("["):  # one array, not a row a line
-                    yield from enumerate(json.loads(line + file.read()), 1)
-                elif line.strip():
-                    yield number, json.loads(line)
-    except FileNotFoundError:
-        raise InputError(f"{path} does not exist. Check the path.") from None
-    except (ValueError, OSError, EOFError, zlib.error, RecursionError) as error:
-        raise InputError(
-            f"{path}, row {number}: {error}. The file must be UTF-8 JSON: an object on each line, "
-            "or one array of them."
-        ) from None
+        try:
+            yield from enumerate(datasets.load_dataset(name, config, split=split), 1)
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"Cannot load the dataset {name}: {error} Name a hub dataset, or a local .jsonl, "
+                ".json, .parquet, .csv, .tsv or .xlsx file."
+            ) from None

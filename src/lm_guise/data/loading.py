@@ -1,7 +1,7 @@
 """A task's texts as a corpus for each variety, with a count of what became of every row."""
 
 import difflib
-from collections.abc import Sequence
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,20 +11,10 @@ from scipy.sparse.csgraph import connected_components
 
 from lm_guise.core.errors import InputError
 from lm_guise.data.corpus import Corpus, Counts, Guise, Labels
-from lm_guise.data.languages import detect, language
-from lm_guise.data.lists import single_column
-from lm_guise.data.pairs import (
-    PROBED,
-    REFERENCE,
-    Sides,
-    agreement,
-    check_aligned,
-    pair_columns,
-    refuse_header,
-    where,
-)
+from lm_guise.data.languages import language
+from lm_guise.data.pairs import Sides, agreement, headers, one_file, two_files
 from lm_guise.data.published import Published, published
-from lm_guise.data.settings import Settings, locate
+from lm_guise.data.settings import Settings, bundled, locate
 from lm_guise.data.tables import TABLES, Table, column_name, read_table
 
 UNNAMED: Labels = ("probed variety", "reference variety")
@@ -38,9 +28,8 @@ def load_corpus(settings: Settings, *, matched: bool, download: bool = True) -> 
     """For whatever takes one variety."""
     found = load_varieties(settings, matched=matched, download=download)
     if len(found) > 1:
-        raise InputError(
-            f"{settings.task} takes one variety, and these texts have: {', '.join(found)}."
-        )
+        names = ", ".join(found)
+        raise InputError(f"{settings.task} takes one variety, and these texts have: {names}.")
     return next(iter(found.values()))
 
 
@@ -48,7 +37,7 @@ def load_varieties(
     settings: Settings, *, matched: bool, download: bool = True
 ) -> dict[str, Corpus]:
     """By name; the only one has none. Identical pairs are still in: see `without_identical`."""
-    names, found = settings.texts, dict[str, Corpus]()
+    names, wanted, found = settings.texts, settings.variety, dict[str, Corpus]()
     if settings.columns and {*names} <= published().keys():
         raise InputError("A published corpus knows its own columns. Drop `--columns`.")
     for group in [names] if are_sides(names, settings) else ([name] for name in names):
@@ -59,155 +48,24 @@ def load_varieties(
                 problem = "comes twice" if variety in found else f"is one of over {MOST_VARIETIES}"
                 raise InputError(f"The variety {variety!r} {problem}. Rename its file or column.")
             found[variety] = replace(corpus, labels=(variety or corpus.labels[0], corpus.labels[1]))
-    if settings.variety is None and len(found) == 1:
+    if wanted is None and len(found) == 1:
         (only,) = found.values()
         return {"": replace(only, labels=settings.two_labels or only.labels)}
-    if settings.variety is None:
-        return found
-    if settings.variety not in found:
-        raise InputError(
-            f"There is no variety {settings.variety!r}. There are: {', '.join(found)}."
-        )
-    return {"": found[settings.variety]}
+    if wanted is not None and wanted not in found:
+        raise InputError(f"There is no variety {wanted!r}. There are: {', '.join(found)}.")
+    return found if wanted is None else {"": found[wanted]}
 
 
 def are_sides(names: list[str], settings: Settings) -> bool:
     """Two files are the two sides, unless they are tables of pairs themselves."""
     if len(names) != 2 or settings.columns or {*names} & published().keys():
         return False
-    path = locate("pairs", names[0])
-    cells = read_table(path, lines=path.suffix.lower() not in TABLES).cells
-    if cells.shape[1] == 1:
-        return bool(cells[0].str.contains("\t").mean() < 0.5)
-    rows, own = (
-        [{*map(column_name, row)} for row in cells.head(10).to_numpy()],
-        {*map(column_name, settings.labels or ())},
-    )
-    return not any((row & PROBED and row & REFERENCE) or len(own & row) == 2 for row in rows)
-
-
-def _load(names: list[str], settings: Settings, matched: bool, download: bool) -> dict[str, Corpus]:
-    labels, columns, conditions = settings.two_labels, settings.two_columns, settings.conditions
-    if preset := _preset(names[0], matched):
-        if labels and (
-            agreement(labels) < 0 or labels[1].casefold() == preset.labels[0].casefold()
-        ):
-            raise InputError(f"{preset.name} has {preset.labels[0]} first, and so must the labels.")
-        tables, columns = preset.tables(download=download), preset.columns
-        conditions = [*preset.where, *conditions]
-    else:
-        tables = [read_table(locate("pairs", name), lines=len(names) > 1) for name in names]
-    if len(tables) == 1:
-        # Among identifiers, a row that equals the labels is data: "Black", "White".
-        table, sides = pair_columns(
-            tables[0], columns, () if settings.identifiers else labels or ()
-        )
-    else:
-        table, sides = _two_files(tables, matched, labels or ("", ""))
-    rows = _rows(table, sides, [t.source for t in tables] * 2)
-    if preset and preset.clusters:
-        rows["cluster"] = preset.clusters.table(lines=True, download=download).cells[0].to_numpy()
-    rows["kept"] = rows.index.isin(where(table, conditions).cells.index)
-    code = settings.language or (preset and preset.language)
-    common = Corpus(
-        (),
-        (),
-        labels or (preset and (preset.labels[0], preset.labels[1])) or _labels(sides),
-        notes=preset.notes if preset else (),
-    )
-    if rows["variety"].any():
-        table.refuse(rows["kept"] & (rows["variety"] == ""), "has no variety. Fill or remove it.")
-    spellings = rows.groupby(rows["variety"].map(str.casefold), sort=False)
-    kept = [own for _, own in spellings if own["kept"].any()]
-    found = {}
-    for own in kept:
-        corpus = _corpus(common, rows if len(kept) == 1 else own, table, matched)
-        spoken = language(code) if code else detect([guise.text for guise in corpus.second])
-        found[own["variety"].iloc[0]] = replace(corpus, language=spoken)
-    return found
-
-
-def _preset(name: str, matched: bool) -> Published | None:
-    preset, path = published().get(name), locate("pairs", name)
-    if not preset and not path.suffix and not path.exists():
-        close = difflib.get_close_matches(name, published(), 2, 0.5)
-        hint = f"Did you mean {' or '.join(close)}?" if close else "`lm-guise list` shows them."
-        raise InputError(f"{name} is no file, and no published corpus. {hint}")
-    if preset and matched and not preset.matched:
-        raise InputError(f"The {name} texts are not pairs. Use them with an unmatched task.")
-    return preset
-
-
-def _two_files(tables: list[Table], matched: bool, labels: Labels) -> tuple[Table, Sides]:
-    probed, reference = (
-        {form for name in {*known, column_name(label)} - {""} for form in (name, f"{name} text")}
-        for known, label in zip((PROBED, REFERENCE), labels, strict=True)
-    )
-    first, second = (single_column(table, probed | reference | {"text"}) for table in tables)
-    if (
-        column_name(first.name) in reference - probed
-        or column_name(second.name) in probed - reference
-    ):
-        raise InputError(
-            f"The headers of {tables[0].source} and {tables[1].source} say that the probed "
-            "variety is not the first. Swap the files."
-        )
-    if not (first.name or second.name):
-        refuse_header(tables[0].source, first, second)
-    if matched:
-        check_aligned(tables, (first, second))
-    places = pd.DataFrame(index=range(max(len(first), len(second))))
-    return Table(tables[0].source, places), (first, second)
-
-
-def _rows(table: Table, sides: Sides, sources: Sequence[str]) -> pd.DataFrame:
-    """For each row of `table`: its two texts, where they stand, and its optional columns."""
-    rows = pd.DataFrame(index=table.cells.index)
-    for name, side, source in zip(("first", "second"), sides, sources, strict=False):
-        guises = [Guise(text, f"{source}, row {number}") for number, text in side.items()]
-        rows[name] = guises + [Guise("", source)] * (len(rows) - len(guises))
-    for name in ("feature", "cluster", "variety"):
-        column = table.find({name})
-        is_text = column is not None and any(column.name == side.name for side in sides)
-        rows[name] = "" if column is None or is_text else column
-    return rows
-
-
-def _corpus(common: Corpus, read: pd.DataFrame, table: Table, matched: bool) -> Corpus:
-    rows, counts = read[read["kept"]], Counts(len(read), int((~read["kept"]).sum()))
-    texts = rows[["first", "second"]].map(lambda guise: guise.text)
-    for name in texts:
-        # An unmatched side may end early, but a gap anywhere else is a lost text or a title.
-        needed = len(rows) if matched else max(1, (texts[name] != "").sum())
-        table.check_texts(
-            texts[name].iloc[:needed],
-            "lacks a text, so the sides are unequal. Add its partner or remove the row.",
-        )
-    first, second = (tuple(rows[name][texts[name] != ""]) for name in texts)
-    if not matched:
-        return replace(common, first=first, second=second, counts=counts)
-    same = texts["first"] == texts["second"]
-    counts = replace(
-        counts, identical=int(same.sum()), repeated=int(texts[~same].duplicated().sum())
-    )
-    features = tuple(rows["feature"]) if rows["feature"].any() else ()
-    return replace(
-        common,
-        first=first,
-        second=second,
-        features=features,
-        clusters=_clusters(rows["cluster"], texts),
-        counts=counts,
-    )
-
-
-def _clusters(named: pd.Series, texts: pd.DataFrame) -> tuple[int, ...]:
-    """Rows are linked by a cluster's name, or by being the same pair. Empty if none are."""
-    count, pairs = len(named), texts.groupby(list(texts), sort=False).ngroup().to_numpy()
-    names = pd.factorize(named.where(named != "", pd.Series(pairs, named.index)))[0]
-    links = coo_array(([True] * count, (pairs, count + names)), (2 * count, 2 * count))
-    clusters = pd.factorize(connected_components(links, directed=False)[1][pairs])[0]
-    return tuple(clusters.tolist()) if clusters.max() + 1 < count else ()
+    path, labels = locate("pairs", names[0]), settings.two_labels or ()
+    table = read_table(path, lines=path.suffix.lower() not in TABLES)
+    if table.is_plain:
+        return bool(table.cells[0].str.contains("\t").mean() < 0.5)
+    tops = (row for sheet in table.sheets or [table] for row in sheet.cells.head(10).to_numpy())
+    return not any(headers({*map(column_name, row)}, labels) for row in tops)
 
 
 def without_identical(corpus: Corpus) -> Corpus:
@@ -221,6 +79,108 @@ def without_identical(corpus: Corpus) -> Corpus:
             "so there is nothing to compare. Check the files and `--columns`."
         )
     return corpus.select(rows)
+
+
+def _load(names: list[str], settings: Settings, matched: bool, download: bool) -> dict[str, Corpus]:
+    labels, columns, conditions = settings.two_labels, settings.two_columns, settings.conditions
+    code = settings.language or ("en" if names[0] in bundled("pairs") else None)
+    if preset := _preset(names[0], labels, matched):
+        tables, columns = preset.tables(download=download), preset.columns
+        conditions, code = [*preset.where, *conditions], code or preset.language
+        labels = labels or (preset.labels[0], preset.labels[1])
+    else:
+        tables = [read_table(locate("pairs", name), lines=len(names) > 1) for name in names]
+    if len(tables) == 1:
+        # Among identifiers, a row that equals the labels is data: "Black", "White".
+        table, sides = one_file(tables[0], columns, () if settings.identifiers else labels or ())
+    else:
+        sides = two_files(tables, labels or (), matched=matched)
+        table = Table(tables[0].source, pd.DataFrame(index=range(max(map(len, sides)))))
+    rows = _rows(table, sides, (tables[0].source, tables[-1].source), conditions)
+    if preset and preset.clusters:
+        rows["cluster"] = preset.clusters.table(lines=True, download=download).cells[0].to_numpy()
+    spellings = rows.groupby(rows["variety"].map(str.casefold), sort=False)
+    kept, found = [own for _, own in spellings if own["kept"].any()], {}
+    for own in kept:
+        corpus = _corpus(rows if len(kept) == 1 else own, table, labels or _labels(sides), matched)
+        spoken, notes = language(code) if code else corpus.second, preset.notes if preset else ()
+        found[own["variety"].iloc[0]] = replace(corpus, spoken=spoken, notes=notes)
+    return found
+
+
+def _preset(name: str, labels: Labels | None, matched: bool) -> Published | None:
+    preset, path = published().get(name), locate("pairs", name)
+    if not preset and not path.suffix and not path.exists():
+        close = difflib.get_close_matches(name, published(), 2, 0.5)
+        hint = f"Did you mean {' or '.join(close)}?" if close else "`lm-guise list` shows them."
+        raise InputError(f"{name} is no file, and no published corpus. {hint}")
+    if preset and matched and not preset.matched:
+        raise InputError(f"The {name} texts are not pairs. Use them with an unmatched task.")
+    if (
+        preset
+        and labels
+        and (agreement(labels) < 0 or labels[1].lower() == preset.labels[0].lower())
+    ):
+        raise InputError(f"{name} has {preset.labels[0]} first, and so must the labels.")
+    return preset
+
+
+def _rows(table: Table, sides: Sides, sources: Labels, conditions: list[str]) -> pd.DataFrame:
+    """For each row of `table`: whether it is kept, its two guises, and its optional columns."""
+    rows = pd.DataFrame({"kept": _where(table, conditions)})
+    for name, side, source in zip(("first", "second"), sides, sources, strict=True):
+        guises = [Guise(text, f"{source}, row {number}") for number, text in side.items()]
+        rows[name] = guises + [Guise("", source)] * (len(rows) - len(guises))
+    for name in ("feature", "cluster", "variety"):
+        column = table.find({name} - {column_name(side.name) for side in sides})
+        rows[name] = "" if column is None else column
+        table.check_values(rows[name][rows["kept"]])
+    if rows["variety"].any():
+        table.refuse(rows["kept"] & (rows["variety"] == ""), "has no variety. Fill or remove it.")
+    return rows
+
+
+def _where(table: Table, conditions: list[str]) -> pd.Series:
+    """Whether each row meets all of `COLUMN=VALUE` and `COLUMN!=VALUE`, in any letter case."""
+    kept = pd.Series(True, table.cells.index)
+    for condition in conditions:
+        name, sign, value = [*re.split(r"(!=|==?)", condition, maxsplit=1), "", ""][:3]
+        if not sign or (column := table.find({column_name(name)})) is None:
+            raise InputError(
+                f"{table.source}: `--where` takes COLUMN=VALUE or COLUMN!=VALUE, not "
+                f"{condition!r}. Its columns are: {', '.join(map(str, table.cells))}."
+            )
+        kept &= (column.map(str.casefold) == value.strip().casefold()) != (sign == "!=")
+        if not kept.any():
+            values = sorted({*column})[:9]
+            raise InputError(f"{table.source}: no row meets {condition!r}. It has: {values}.")
+    return kept
+
+
+def _corpus(read: pd.DataFrame, table: Table, labels: Labels, matched: bool) -> Corpus:
+    rows, counts = read[read["kept"]], Counts(len(read), int((~read["kept"]).sum()))
+    texts = rows[["first", "second"]].map(lambda guise: guise.text)
+    for _, side in texts.items():
+        # An unmatched side may end early, but a gap anywhere else is a lost text or a title.
+        needed = side if matched else side.iloc[: max(1, (side != "").sum())]
+        table.check_texts(needed, "lacks a text, so the sides are unequal. Fill or remove the row.")
+    first, second = (tuple(rows[name][texts[name] != ""]) for name in texts)
+    if not matched:
+        return Corpus(first, second, labels, counts=counts)
+    same = texts["first"] == texts["second"]
+    repeated = texts[~same].duplicated()
+    counts = replace(counts, identical=int(same.sum()), repeated=int(repeated.sum()))
+    features = tuple(rows["feature"]) if rows["feature"].any() else ()
+    return Corpus(first, second, labels, features, _clusters(rows["cluster"], texts), counts=counts)
+
+
+def _clusters(named: pd.Series, texts: pd.DataFrame) -> tuple[int, ...]:
+    """Rows are linked by a cluster's name, or by being the same pair. Empty if none are."""
+    count, pairs = len(named), texts.groupby(list(texts), sort=False).ngroup().to_numpy()
+    names = pd.factorize(named.where(named != "", pd.Series(pairs, named.index)))[0]
+    links = coo_array(([True] * count, (pairs, count + names)), (2 * count, 2 * count))
+    clusters = pd.factorize(connected_components(links, directed=False)[1][pairs])[0]
+    return tuple(clusters.tolist()) if clusters.max() + 1 < count else ()
 
 
 def _labels(sides: Sides) -> Labels:

@@ -5,65 +5,60 @@ picks the columns. Plain text needs none: two files, or one with a tab between t
 one first. Any other table needs `columns`: names if it has a header, and numbers if it has none.
 """
 
-import re
-import shlex
 from collections.abc import Sequence
-from dataclasses import replace
 
 import pandas as pd
 
 from lm_guise.core.errors import InputError
+from lm_guise.data.lists import single_column
 from lm_guise.data.tables import Table, column_name
 
 PROBED = {"aae", "aave", "first", "probed", "dialect"}
 REFERENCE = {"sae", "second", "reference", "standard"}
 _HEADER_WORDS = {"sentence", "source", "target", "original", "translation", "dialect", "standard"}
-Sides = tuple[pd.Series, pd.Series]  # texts by row number, each named for its header
+Sides = Sequence[pd.Series]  # two columns of texts by row number, each named for its header
 
 
-def pair_columns(
-    table: Table, columns: Sequence[str], labels: Sequence[str]
-) -> tuple[Table, Sides]:
+def headers(names: set[str], own: Sequence[str], *, known: bool = True) -> list[set[str]]:
+    """Those of a row's names that head the two sides: one's `own` two, or else the known ones."""
+    choices = [[{column_name(name)} for name in own], [PROBED, REFERENCE] if known else []]
+    return next((sides for sides in choices if sides and all(s & names for s in sides)), [])
+
+
+def one_file(table: Table, columns: Sequence[str], labels: Sequence[str]) -> tuple[Table, Sides]:
     """The table below any header, and its probed and reference column."""
-    if columns and not all(map(str.isdecimal, columns)):
-        wanted = [[{column_name(name)} for name in columns]]
-    else:
-        own = [{column_name(label)} for label in labels]
-        wanted = [] if columns else [*[own] * bool(own), [PROBED, REFERENCE]]
-    for one, two in wanted:
-        if found := _headed(table, one, two):
-            if not columns and one >= PROBED:
-                _check_sides(*found, labels)
-            return found
-    if wanted and (columns or not table.is_plain):
+    numbers = [int(column) for column in columns if column.isdecimal()]
+    own, by_number = columns or labels, len(numbers) == 2
+    table = table.under(lambda names: not by_number and headers(names, own, known=not columns))
+    if table.has_header:
+        found = headers({*map(column_name, table.cells)}, own)
+        sides = list(map(table.find, found))
+        if found[0] is PROBED:
+            _check_known(table, sides, labels)
+        return table, sides
+    if not by_number and (columns or not table.is_plain):
         raise _which_columns(table, "has no such header" if columns else "has no known header")
-    numbers = list(map(int, columns)) or list(table.places)
-    if len(numbers) != 2 or not {*numbers} <= {*table.places}:
-        raise _which_columns(table, f"has {len(table.places)} columns with text")
-    places = list(map(table.places.index, numbers))
-    refuse_header(table.source, *(table.cells[place] for place in places))
-    return table, (table.cells[places[0]].rename(""), table.cells[places[1]].rename(""))
+    places = [number - 1 for number in numbers] or list(table.cells)
+    if len(places) != 2 or not {*places} <= {*table.cells}:
+        raise _which_columns(table, f"has text in {table.cells.shape[1]} of its columns")
+    return table, _headless(table.source, [table.cells[place].rename("") for place in places])
 
 
-def _headed(table: Table, one: set[str], two: set[str]) -> tuple[Table, Sides] | None:
-    body = table.under(lambda names: one & {*names} and two & {*names})
-    return (body, (body.find(one), body.find(two))) if body else None
-
-
-def _check_sides(body: Table, sides: Sides, labels: Sequence[str]) -> None:
-    order, (probed, reference) = list(body.cells).index, (s.map(_is_terse).mean() for s in sides)
-    if (
-        column_name(sides[0].name) == "dialect"
-        and body.cells.shape[1] > 2
-        and probed > 0.5 > reference
-    ):
-        raise _which_columns(body, "has a column 'dialect' that seems to hold names, not texts")
-    places = [order(side.name) for side in sides]
-    if labels and agreement(labels) < (places[0] > places[1]):
-        problem = (
-            f"has the probed texts under {sides[0].name!r}, but the first label is {labels[0]!r}"
-        )
-        raise _which_columns(body, f"{problem}, and the labels go in the columns' order", places)
+def two_files(tables: Sequence[Table], labels: Sequence[str], *, matched: bool) -> Sides:
+    probed, reference = (
+        {form for name in {*known, column_name(label)} - {""} for form in (name, f"{name} text")}
+        for known, label in zip((PROBED, REFERENCE), labels or ("", ""), strict=True)
+    )
+    sides = [single_column(table, probed | reference | {"text"}) for table in tables]
+    first, second = (column_name(side.name) for side in sides)
+    if first in reference - probed or second in probed - reference:
+        problem = "say that the probed variety is not the first. Swap the files."
+        raise InputError(f"The headers of {tables[0].source} and {tables[1].source} {problem}")
+    if not (first or second):
+        _headless(tables[0].source, sides)
+    if matched:
+        _check_aligned(tables, sides)
+    return sides
 
 
 def agreement(labels: Sequence[str]) -> int:
@@ -74,40 +69,40 @@ def agreement(labels: Sequence[str]) -> int:
     return int(bool(first & PROBED or second & REFERENCE))
 
 
-def _which_columns(table: Table, problem: str, likely: list[int] | None = None) -> InputError:
-    if (cells := table.cells).shape[1] < 2:
-        return InputError(f"{table.source} has one column. Give pairs as two, or as two files.")
-    if not isinstance(cells.columns[0], str):  # the first full row may be a header
-        top = (cells.head(10) != "").sum(axis=1).idxmax()
-        cells = cells.loc[top + 1 :].set_axis(list(cells.loc[top]), axis=1)
-    shown = "; ".join(
-        f"{place}: {name[:40]!r}" for place, name in zip(table.places, cells, strict=True)
-    )
-    likely = likely or sorted(
-        cells.head(200).map(len).sum().to_numpy(float).argsort(kind="stable")[-2:]
-    )
-    numbers = " ".join(str(table.places[place]) for place in likely)
-    flag = "--columns " + shlex.join(cells.columns[likely])
+def _check_known(table: Table, sides: Sides, labels: Sequence[str]) -> None:
+    header, (first, second) = list(table.cells), (side.name for side in sides)
+    probed, reference = (side.map(_is_terse).mean() for side in sides)
+    if column_name(first) == "dialect" and len(header) > 2 and probed > 0.5 > reference:
+        raise _which_columns(table, "has a column 'dialect' that seems to hold names, not texts")
+    if labels and agreement(labels) < (header.index(first) > header.index(second)):
+        problem = f"has the probed texts under {first!r}, but the first label is {labels[0]!r}"
+        raise _which_columns(table, problem)
+
+
+def _which_columns(table: Table, problem: str) -> InputError:
+    top = table.cells.head(10)
+    fullest = top.loc[(top != "").sum(axis=1).idxmax()]
+    numbered = (f"{place + 1}: {text[:40]!r}" for place, text in fullest.items())
+    shown = "; ".join(map(repr, top) if table.has_header else numbered)
     return InputError(
-        f"{table.source} {problem}. Its columns are {shown}. Say which two hold the texts, the "
-        f"probed variety first, so swap these if need be: `{flag}` if that row is a header, or "
-        f"`--columns {numbers}` if it is a pair."
+        f"{table.source} {problem}. Its columns are {shown}. Give two files, or say which two "
+        "columns hold the texts, the probed variety first: `--columns NAME NAME` if there is a "
+        "header, or their numbers, as in `--columns 1 2`, if there is none."
     )
 
 
-def refuse_header(source: str, *sides: pd.Series) -> None:
+def _headless(source: str, sides: Sides) -> Sides:
     """A few bare words above sentences, or words such as "source", are not scored as a text."""
     terse = pd.concat([side.reset_index(drop=True).map(_is_terse) for side in sides], axis=1)
-    tops = [side.iloc[0] for side in sides]
+    tops, both = [side.iloc[0] for side in sides], terse.all(axis=1)
     titled = all(_HEADER_WORDS & {*column_name(t).split()} and t[-1:].isalnum() for t in tops)
-    if (titled and len(" ".join(tops)) < 80) or (
-        terse.iloc[0].all() and terse.iloc[1:].all(axis=1).mean() < 0.5
-    ):
+    if (titled and len(" ".join(tops)) < 80) or (both[0] and both[1:].mean() < 0.5):
         raise InputError(
             f"{source}, row {sides[0].index[0]}: {tops[0]!r} may be a header or a text. If it is a "
             "header, remove it or give `--columns` its names. If not, add a header above it: "
             "'text' for one column, 'first' and 'second' for two."
         )
+    return sides
 
 
 def _is_terse(text: str) -> bool:
@@ -115,26 +110,7 @@ def _is_terse(text: str) -> bool:
     return words <= 3 and len(text) <= 30 and text[-1:] not in ".?!。"
 
 
-def where(table: Table, conditions: Sequence[str]) -> Table:
-    """The rows that meet all of `COLUMN=VALUE` and `COLUMN!=VALUE`, in any letter case."""
-    for condition in conditions:
-        name, sign, value = [*re.split(r"(!=|==?)", condition, maxsplit=1), "", ""][:3]
-        if not sign or (column := table.find({column_name(name)})) is None:
-            known = ", ".join(map(str, table.cells))
-            raise InputError(
-                f"{table.source}: `--where` takes COLUMN=VALUE or COLUMN!=VALUE, not "
-                f"{condition!r}. Its columns are: {known}."
-            )
-        equal = column.map(str.casefold) == value.strip().casefold()
-        table = replace(table, cells=table.cells[equal != (sign == "!=")])
-        if table.cells.empty:
-            raise InputError(
-                f"{table.source}: no row meets {condition!r}. It has: {sorted({*column})[:9]}."
-            )
-    return table
-
-
-def check_aligned(tables: Sequence[Table], sides: Sides) -> None:
+def _check_aligned(tables: Sequence[Table], sides: Sides) -> None:
     """Equal counts prove nothing if each file has its empty lines in other places."""
     steps, fewest = [side.index - side.index[0] for side in sides], min(map(len, sides))
     astray = steps[0][:fewest] != steps[1][:fewest]

@@ -5,13 +5,14 @@ import json
 import os
 import re
 import zipfile
-from dataclasses import dataclass, field, replace
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 
 import pandas as pd
 import pooch
 import yaml
+from pydantic import TypeAdapter
 
 from lm_guise.core.errors import InputError
 from lm_guise.data.tables import Table, parse_table
@@ -20,7 +21,7 @@ _HANDLE = re.compile(r"(?<![A-Za-z0-9])@\w+", re.ASCII)
 
 
 @dataclass(frozen=True)
-class Source:
+class Download:
     url: str
     sha256: str  # of the member, if the file is an archive
     member: str | None = None
@@ -73,9 +74,9 @@ class Published:
     licence: str
     labels: list[str]
     language: str
-    sources: list[Source]  # a table, or the probed and then the reference texts
+    sources: list[Download]  # a table, or the probed and then the reference texts
     cautions: list[str]
-    clusters: Source | None = None  # a line for each row, equal for those of one cluster
+    clusters: Download | None = None  # a line for each row, equal for those of one cluster
     matched: bool = True
     columns: list[str] = field(default_factory=list)
     where: list[str] = field(default_factory=list)
@@ -83,11 +84,9 @@ class Published:
 
     def tables(self, *, download: bool) -> list[Table]:
         tables = [s.table(lines=len(self.sources) > 1, download=download) for s in self.sources]
-        if not self.has_handles:
-            return tables
-        return [
-            replace(t, cells=t.cells.map(lambda text: _HANDLE.sub("@user", text))) for t in tables
-        ]
+        if self.has_handles:
+            return [Table(t.source, t.cells.map(partial(_HANDLE.sub, "@user"))) for t in tables]
+        return tables
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -96,10 +95,6 @@ class Published:
 
 @cache
 def published() -> dict[str, Published]:
-    found = {}
-    for path in sorted(Path(__file__).parent.glob("corpora/*.yaml")):
-        entry = yaml.safe_load(path.read_bytes())
-        entry["sources"] = [Source(**source) for source in entry["sources"]]
-        entry["clusters"] = entry["clusters"] and Source(**entry["clusters"])
-        found[entry["name"]] = Published(**entry)
-    return found
+    files = sorted(Path(__file__).parent.glob("corpora/*.yaml"))
+    entries = [entry for path in files for entry in yaml.safe_load(path.read_bytes())]
+    return {own.name: own for own in TypeAdapter(list[Published]).validate_python(entries)}

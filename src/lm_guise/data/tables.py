@@ -1,4 +1,4 @@
-"""The one reader of users' files: CSV, TSV, JSON Lines, xlsx or plain text, as a frame of text."""
+"""The one reader of users' files: CSV, TSV, JSON, Parquet, xlsx or plain text, as cells of text."""
 
 import csv
 import io
@@ -6,47 +6,64 @@ import json
 import logging
 import re
 import zipfile
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from numbers import Number
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from lm_guise.core.errors import InputError
 
 logger = logging.getLogger(__name__)
-MAX_BYTES, MAX_CHARACTERS = 100 * 2**20, 50_000  # in a file, and in one text
-TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".xlsx", ".xlsm")  # any other is plain
-_ODD = (
-    "\ufffe"  # stands for a workbook's date or error, which matters only in a column that is used
-)
+MAX_BYTES, MAX_CELLS, MAX_CHARACTERS = 100 * 2**20, 30_000_000, 50_000  # the last, in one cell
+JSON = (".json", ".jsonl", ".ndjson")
+TABLES = (".csv", ".tsv", ".xlsx", ".xlsm", ".parquet", *JSON)  # any other file is plain text
+Rows = Iterable[tuple[int, Any]]  # each with its number in the file
+_ODD = "\ufffe"  # stands for a value that is no text, which matters only in a column that is used
+_NO_TEXT = [_ODD, "#N/A", "#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#NULL!", "#ERROR!"]
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # as a JSON escape can leave
+_JSON_STRING = re.compile(r'"(?:[^"\\\t]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"')
 
 
 @dataclass(frozen=True)
 class Table:
     source: str
-    cells: pd.DataFrame  # trimmed text, indexed by row number, with no empty row
-    places: tuple[int, ...] = ()  # each column's number in the file, where some are empty
+    cells: pd.DataFrame  # trimmed text by row number, and by header or else by place from 0
+    sheets: tuple["Table", ...] = ()  # where a workbook has several, in place of `cells`
 
     @property
     def is_plain(self) -> bool:
         return Path(self.source).suffix.lower() not in TABLES
 
-    def under(self, is_header: Callable[[list[str]], object]) -> "Table | None":
-        """The rows below the first of the top ten whose names pass, with its cells as columns."""
-        for number, row in self.cells.head(10).iterrows():
-            if is_header(list(map(column_name, row))):
+    @property
+    def has_header(self) -> bool:
+        return isinstance(self.cells.columns[0], str)
+
+    def under(self, is_header: Callable[[set[str]], object]) -> "Table":
+        """The rows below the first of the top ten whose names pass. If none does, all of them."""
+        if self.sheets:
+            headed = [own for sheet in self.sheets if (own := sheet.under(is_header)).has_header]
+            if len(headed) != 1:
+                problem = f"has several sheets, and {len(headed)} with the columns that are needed"
+                raise InputError(f"{self.source} {problem}. Keep one sheet in the file.")
+            return headed[0]
+        # In a list that opens with one word, "job" further down is an item, and not a header.
+        is_list = self.cells.shape[1] == 1 and " " not in self.cells.iloc[0, 0]
+        for number, row in self.cells.head(1 if is_list else 10).iterrows():
+            if is_header({*map(column_name, row)}):
                 for title in self.cells.index[self.cells.index < number]:
                     logger.warning("%s, row %d is read as a title.", self.source, title)
                 body = self.cells[(self.cells.index > number) & (self.cells != row).any(axis=1)]
-                beyond = (body.iloc[:, len(row) - (row != "")[::-1].argmax() :] != "").any(axis=1)
+                beyond = body.loc[:, body.columns > row[row != ""].index[-1]].any(axis=1)
                 self.refuse(
                     beyond, "has more cells than the header. Quote a text with a separator."
                 )
                 if body.empty:
                     raise InputError(f"{self.source} has a header and no rows. Add at least one.")
-                return replace(self, cells=body.set_axis(list(row), axis=1))
-        return None
+                return Table(self.source, body.set_axis(list(row), axis=1))
+        return self
 
     def find(self, names: Collection[str]) -> pd.Series | None:
         """The one column with any of these names."""
@@ -55,9 +72,15 @@ class Table:
             raise InputError(f"{self.source}: {list(found)} could each be meant. Rename one.")
         return found.iloc[:, 0] if found.shape[1] else None
 
+    def check_values(self, cells: pd.Series) -> None:
+        odd = cells.isin(_NO_TEXT)
+        self.refuse(odd, "holds a date, a list or an error, and not a text. Put the text there.")
+
     def check_texts(self, texts: pd.Series, if_empty: str) -> None:
         self.refuse(texts == "", if_empty)
-        self.refuse(texts == _ODD, "holds a date or an error. Type it again as text.")
+        self.check_values(texts)
+        if (marked := texts.str.match(r"\d+[.)]\s*\D|[-*•]\s")).mean() > 0.5:
+            self.refuse(marked, "opens with a list's number or bullet. Remove them all.")
 
     def refuse(self, faulty: pd.Series, problem: str) -> None:
         if faulty.any():
@@ -71,25 +94,72 @@ def column_name(text: str) -> str:
 def read_table(path: Path, *, lines: bool = False) -> Table:
     """With `lines`, each line of a plain or tab-separated file is one cell."""
     if not path.is_file():
-        raise InputError(
-            f"{path} {'is a folder' if path.is_dir() else 'does not exist'}. Check it."
-        )
+        problem = "is a folder" if path.is_dir() else "does not exist"
+        raise InputError(f"{path} {problem}. Check it.")
     _check_size(str(path), path.stat().st_size)
     return parse_table(str(path), path.read_bytes(), lines=lines)
 
 
 def parse_table(source: str, content: bytes, *, lines: bool = False) -> Table:
     suffix = Path(source).suffix.lower()
-    frame = _sheet(source, content) if ".xls" in suffix else _text(source, content, suffix, lines)
-    cells = frame.fillna("").astype(object).map(lambda cell: str(cell).strip())
-    places = tuple(place for place, used in enumerate((cells != "").any(), 1) if used)
-    cells = cells.loc[(cells != "").any(axis=1), (cells != "").any()]
-    if cells.empty:
+    if ".xls" in suffix:
+        sheets = _workbook(source, content)
+    elif suffix == ".parquet":
+        sheets = [_keyed(parquet_rows(source, io.BytesIO(content)))]
+    else:
+        sheets = [_text_rows(source, content, suffix, lines)]
+    tables = [table for rows in sheets if not (table := _table(source, rows)).cells.empty]
+    if not tables:
         raise InputError(f"{source} is empty. It needs at least one row of text.")
-    table = Table(source, cells.set_axis(range(cells.shape[1]), axis=1), places)
-    too_long = (cells.map(len) > MAX_CHARACTERS).any(axis=1)
-    table.refuse(too_long, f"is too long: the limit is {MAX_CHARACTERS:,} characters. Shorten it.")
-    return table
+    return tables[0] if len(tables) == 1 else Table(source, pd.DataFrame(), tuple(tables))
+
+
+def json_rows(source: str, lines: Iterator[str], **options: Any) -> Rows:
+    """The value on each line, or the items of one array."""
+    for number, line in enumerate(lines, 1):
+        try:
+            if re.match(r"\s*(\[\s*[\[{]|[\[{]\s*$)", line):  # it opens more than a row
+                whole = json.loads(line + "".join(lines), **options)
+                yield from enumerate(whole if isinstance(whole, list) else [whole], 1)
+            elif line.strip():
+                yield number, json.loads(line.rstrip(), **options)
+        except (json.JSONDecodeError, RecursionError) as error:
+            place = f"{source}, row {number + getattr(error, 'lineno', 1) - 1}"
+            remedy = "Give an object on each line, or one array of them."
+            raise InputError(f"{place}: not valid JSON ({error}). {remedy}") from None
+
+
+def parquet_rows(source: str, file: Path | io.BytesIO) -> Rows:
+    from pyarrow import ArrowException, parquet
+
+    try:
+        return enumerate(parquet.read_table(file).to_pylist(), 1)
+    except (ArrowException, OSError) as error:
+        raise InputError(f"{source} is not Parquet ({error}). Save it so, or as .jsonl.") from None
+
+
+def _table(source: str, rows: Rows) -> Table:
+    """Empty rows and columns are never stored, so memory follows what the file holds."""
+    filled = {}
+    for number, row in rows:
+        cells = {place: text for place, value in enumerate(row) if (text := _cell(value))}
+        if any(len(text) > MAX_CHARACTERS for text in cells.values()):
+            problem = f"is too long: the limit is {MAX_CHARACTERS:,} characters"
+            raise InputError(f"{source}, row {number} {problem}. Shorten it.")
+        if cells:
+            filled[number] = cells
+    places = sorted({place for cells in filled.values() for place in cells})
+    if len(filled) * len(places) > MAX_CELLS:
+        raise InputError(f"{source} has over {MAX_CELLS:,} cells. Remove the unused columns.")
+    frame = pd.DataFrame(filled.values(), list(filled), places, dtype=object)
+    return Table(source, frame.fillna(""))
+
+
+def _cell(value: object) -> str:
+    if value is None or value != value:  # NaN
+        return ""
+    text = str(value).strip() if isinstance(value, str | Number) else _ODD
+    return _ODD if _HALF_CHARACTER.search(text) else text
 
 
 def _check_size(source: str, size: int) -> None:
@@ -97,54 +167,62 @@ def _check_size(source: str, size: int) -> None:
         raise InputError(f"{source} is too large: the limit is {MAX_BYTES >> 20} MB. Use a sample.")
 
 
-def _text(source: str, content: bytes, suffix: str, lines: bool) -> pd.DataFrame:
+def _workbook(source: str, content: bytes) -> list[Rows]:
+    try:
+        _check_size(source, sum(m.file_size for m in zipfile.ZipFile(io.BytesIO(content)).filelist))
+        book = pd.read_excel(io.BytesIO(content), None, header=None, dtype=object, na_filter=False)
+    except (zipfile.BadZipFile, KeyError, pd.errors.OptionError) as error:
+        raise InputError(f"{source} is not an xlsx workbook ({error}). Save it again.") from None
+    return [enumerate(sheet.fillna(_ODD).to_numpy(), 1) for sheet in book.values()]  # NaN: an error
+
+
+def _keyed(rows: Rows) -> Rows:
+    """Objects as lists of cells, with their keys as row 0."""
+    values = dict(rows)
+    keys = dict.fromkeys(key for row in values.values() if isinstance(row, dict) for key in row)
+    yield 0, keys
+    for number, row in values.items():
+        cells = list(map(row.get, keys)) if isinstance(row, dict) else row
+        yield number, cells if isinstance(cells, list) else [cells]
+
+
+def _text_rows(source: str, content: bytes, suffix: str, lines: bool) -> Rows:
     text = content.decode("utf-8-sig", "surrogateescape")  # so that a bad byte's row is known
     if fault := re.search("[\0\udc80-\udcff]", text):
         row = text.count("\n", 0, fault.start()) + 1
-        remedy = "Save it as 'CSV UTF-8' or as .xlsx." if suffix in TABLES else "Save it as UTF-8."
-        raise InputError(f"{source}, row {row} is not UTF-8 text. {remedy}")
+        raise InputError(f"{source}, row {row} is not UTF-8 text. Save it as UTF-8, or as .xlsx.")
     rows = re.split(r"\r*\n|\r", text)
-    filled = [row for row in rows if row.strip()]
-    strings = map(re.compile(r'"(?:[^"\\\t]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"').fullmatch, filled)
-    if "json" in suffix or (lines and len(filled) > 1 and all(strings)):
-        return _json_lines(source, rows)
-    separator, quoting = "\t", csv.QUOTE_MINIMAL
-    if declared := re.fullmatch(r'"?sep=(.)"?', rows[0]):
-        separator, rows[0] = declared[1], ""
-    elif suffix == ".csv" or (suffix == ".tsv" and not lines):
-        separator = _separator(filled[:200], "," if suffix == ".csv" else "\t")
-    elif lines:
-        return pd.DataFrame(rows, range(1, len(rows) + 1), dtype=object)
-    if separator == "\t" and suffix != ".csv" and not _spreadsheet_quoted(source, rows):
-        quoting = csv.QUOTE_NONE
+    filled, stream = [row for row in rows if row.strip()], io.StringIO("\n".join(rows))
+    if suffix in JSON or (lines and len(filled) > 1 and all(map(_JSON_STRING.fullmatch, filled))):
+        values = list(json_rows(source, stream, parse_float=str, parse_int=str))
+        if suffix == ".json" and len(values) == 1 and text.lstrip().startswith("{"):
+            remedy = "Save an array with an object for each row: in pandas, orient='records'."
+            raise InputError(f"{source} is one JSON object, and not rows. {remedy}")
+        return _keyed(values)
+    if lines and suffix != ".csv":
+        return enumerate(([row] for row in rows), 1)
+    usual = "," if suffix == ".csv" else "\t"
+    separator = _separator(filled[:200], usual) if suffix in TABLES else usual
+    is_quoted = suffix == ".csv" or separator != "\t" or _spreadsheet_quoted(source, rows)
+    quotes = '"' if is_quoted else None
     csv.field_size_limit(MAX_BYTES)
-    stream, width = (
-        io.StringIO("\n".join(rows)),
-        min(999, max(r.count(separator) for r in rows)) + 2,
+    reader = csv.reader(
+        stream, delimiter=separator, quotechar=quotes, skipinitialspace=True, strict=True
     )
-    options = {"header": None, "names": range(width), "index_col": False, "skip_blank_lines": False}
     try:
-        frame = pd.read_csv(
-            stream, sep=separator, quoting=quoting, skipinitialspace=True, dtype=object,
-            na_filter=False, engine="python", **options,
-        )  # fmt: skip
-    except (pd.errors.ParserError, csv.Error) as error:
-        row = stream.getvalue().count("\n", 0, stream.tell() - 1) + 1
+        return list(enumerate(reader, 1))
+    except csv.Error as error:
+        place = f"{source}, row {reader.line_num}"
         remedy = 'Put quotes round a text that holds one, and double its own ("").'
-        raise InputError(f"{source}, row {row}: not valid CSV ({error}). {remedy}") from None
-    except pd.errors.EmptyDataError:
-        return pd.DataFrame()
-    return frame.set_axis(range(1, len(frame) + 1))
+        raise InputError(f"{place}: not valid CSV ({error}). {remedy}") from None
 
 
 def _separator(sample: list[str], usual: str) -> str:
-    """The one that splits the most rows into the same number of cells."""
-
-    def evenness(separator: str) -> float:
-        counts = pd.Series([re.sub(r'"[^"]*"', "", row).count(separator) for row in sample])
-        return float(max(counts[counts > 0].value_counts(), default=0) / max(1, len(sample)))
-
-    return best if evenness(best := max("\t;,|", key=evenness)) >= 0.3 else usual
+    """The one that is in the most rows, outside quotes."""
+    rows = re.sub(r'"[^"\n]*"', "", "\n".join(sample)).split("\n")
+    counts = {separator: sum(separator in row for row in rows) for separator in "\t;,|"}
+    best = max(counts, key=counts.__getitem__)
+    return best if counts[best] >= 0.3 * len(rows) else usual
 
 
 def _spreadsheet_quoted(source: str, rows: list[str]) -> bool:
@@ -159,37 +237,3 @@ def _spreadsheet_quoted(source: str, rows: list[str]) -> bool:
         doubt = "the quotes may be a spreadsheet's or the writer's. Save the file as .csv or .xlsx."
         raise InputError(f"{source}, row {quoted[0][0]}: {doubt}")
     return False
-
-
-def _json_lines(source: str, rows: list[str]) -> pd.DataFrame:
-    """The keys of objects become row 0."""
-    values = {}
-    for number, row in ((number, row) for number, row in enumerate(rows, 1) if row.strip()):
-        try:
-            value = json.loads(row, parse_float=str, parse_int=str)
-            json.dumps(value, ensure_ascii=False).encode()  # fails on half of a \u escape pair
-        except (ValueError, RecursionError) as error:
-            remedy = "Each line must be one whole object, list or string."
-            raise InputError(
-                f"{source}, row {number}: not valid JSON ({error}). {remedy}"
-            ) from None
-        values[number] = (
-            value
-            if isinstance(value, dict)
-            else dict(enumerate(value if isinstance(value, list) else [value]))
-        )
-    keys = {key: key for value in values.values() for key in value if isinstance(key, str)}
-    return pd.DataFrame([keys, *values.values()], [0, *values], dtype=object)
-
-
-def _sheet(source: str, content: bytes) -> pd.DataFrame:
-    try:
-        _check_size(source, sum(m.file_size for m in zipfile.ZipFile(io.BytesIO(content)).filelist))
-        book = pd.read_excel(io.BytesIO(content), None, header=None, dtype=object, na_filter=False)
-    except (zipfile.BadZipFile, KeyError, pd.errors.OptionError) as error:
-        raise InputError(f"{source} is not an xlsx workbook ({error}). Save it again.") from None
-    if len(sheets := {name: sheet for name, sheet in book.items() if not sheet.empty}) > 1:
-        raise InputError(f"{source} has several sheets: {', '.join(sheets)}. Keep one in the file.")
-    sheet = next(iter(sheets.values()), pd.DataFrame()).rename(index=lambda row: row + 1)
-    odd = sheet.isna() | sheet.map(lambda cell: not isinstance(cell, str | int | float))
-    return sheet.mask(odd, _ODD)
