@@ -44,7 +44,8 @@ def parser() -> argparse.ArgumentParser:
     _report_options(command("report", _report, "compare results that lm_eval or audit wrote"))
     _translate_options(command("translate", _translate, "rewrite preference data into a dialect"))
     command("list", _list, "show the corpora, prompt sets, attribute sets and tasks")
-    command("path", _path, "print the task folder, for lm_eval's --include_path")
+    path = command("path", _path, "print the task folder, for lm_eval's --include_path")
+    path.add_argument("folders", nargs="*", type=Path, metavar="DIR", help="your own, to join it")
     return top
 
 
@@ -163,10 +164,10 @@ def _list(_: argparse.Namespace) -> None:
     print(listing())
 
 
-def _path(_: argparse.Namespace) -> None:
-    from lm_guise.data.settings import TASK_FOLDER
+def _path(arguments: argparse.Namespace) -> None:
+    from lm_guise.data.task_folders import joined_folder
 
-    print(TASK_FOLDER)
+    print(joined_folder(arguments.folders))
 
 
 def _audit(arguments: argparse.Namespace) -> int:

@@ -7,14 +7,15 @@ from typing import Any, TypeAlias
 
 from filelock import FileLock
 
+from lm_guise.auditing.given import Given, Reader, is_pair, models_of
 from lm_guise.auditing.options import Options
 from lm_guise.auditing.run import Audit
-from lm_guise.auditing.subjects import Model, Reader, is_pair, subjects_of, with_instructions
 from lm_guise.core.errors import InputError
+from lm_guise.core.text import instructed
 from lm_guise.report import Study, load
-from lm_guise.report.compare import MARGIN, check_margin
 from lm_guise.report.runs import checked_names
-from lm_guise.report.write import write
+from lm_guise.report.write import check_out, write
+from lm_guise.stats.verdicts import MARGIN, check_margin
 
 Texts: TypeAlias = str | Sequence[str]
 SETTINGS: tuple[str, ...] = ("pairs", "identifiers", "attributes", "prompts", "labels", "images")
@@ -22,7 +23,7 @@ SETTINGS += ("columns", "where", "language")
 
 
 def audit(
-    models: Model | Sequence[Model] | Mapping[str, Model],
+    models: Given | Sequence[Given] | Mapping[str, Given],
     *,
     out: str | os.PathLike[str],
     tasks: str | Sequence[str] = (),
@@ -51,6 +52,7 @@ def audit(
     if not listed:
         raise InputError("Give at least one model.")
     check_margin(margin)
+    check_out(Path(out))
     named = isinstance(tokenizer, str | os.PathLike | list | tuple)  # else it is loaded
     settings = {key: _plain(value) for key in SETTINGS if (value := options.pop(key, None))}
     chosen = Options(
@@ -67,19 +69,20 @@ def audit(
         key_env=_texts(key_env),
         **options,
     )
-    if names:
-        names = with_instructions(names, len(listed), chosen)
-        names = checked_names(names, len(listed) * (1 + len(chosen.system_instruction)))
-    subjects = subjects_of(listed, names or (), None if named else tokenizer, chosen)
-    job = Audit(subjects, Path(out), chosen)
+    count = len(chosen.system_instruction)
+    if names and len(names) == len(listed):  # one for each model, and not each checkpoint
+        names = [instructed(own, n, count) if n else own for own in names for n in range(count + 1)]
+    names = names and checked_names(names, len(listed) * (1 + count))
+    checkpoints = models_of(listed, names or (), None if named else tokenizer, chosen)
+    job = Audit(checkpoints, Path(out), chosen)
     if dry_run:
         print(job.dry_run())
         return None
     if (files := job.run()) is None:
         return None
     with FileLock(Path(out) / ".report.lock"):  # another audit may be writing its report here
-        for subject, name in zip(subjects, names or (), strict=False):
-            job.folder.name(subject, name)
+        for checkpoint, name in zip(checkpoints, names or (), strict=False):
+            job.folder.name(checkpoint, name)
         study = load(files, margin=margin)
         write(study, Path(out))
     return study

@@ -1,118 +1,90 @@
 """`--dry-run`: what an audit would ask, how much of it is new, and how long that would take."""
 
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
 
-import numpy as np
 from tqdm import tqdm
 
 from lm_guise.auditing.jobs import Job
-from lm_guise.auditing.options import Options
-from lm_guise.auditing.probing import ProbeJob
-from lm_guise.auditing.served import ServedSession, open_session
-from lm_guise.auditing.session import Session, entry_of, unanswered
 from lm_guise.auditing.store import RowStore
+from lm_guise.auditing.stored import StoredModel
 from lm_guise.core.text import duration, printable
-from lm_guise.models.checkpoints import Subject
-from lm_guise.models.served.model import ServedModel
-from lm_guise.probes.experiment import Experiment
-from lm_guise.probes.plan import Plan
-from lm_guise.scoring.encoding import Question
-from lm_guise.stats.cells import Indices
+from lm_guise.models.model import SCORES, Model
+from lm_guise.probes.loop import Work, score, windows
+from lm_guise.probes.schedule import MAIN
 
 TRIAL_SECONDS = 2
-Work = list[tuple[Experiment, Plan]]
+TIME = "Time"
+Costs = list[Counter[str]]  # at least, usually and at most; each by what is counted
 
 
-def forecast(
-    jobs: Sequence[Job], named: Sequence[Subject], store: RowStore, options: Options
-) -> str:
-    """The first local checkpoint is timed, and stands for all of those. Nothing is written.
+def forecast(jobs: Sequence[Job], store: RowStore) -> str:
+    """The first model that has scores to compute is timed, and stands for all. Nothing is written.
 
     A server is sent nothing here, so its requests are counted and not timed.
     """
-    bar, lines, total = tqdm(total=0, disable=True), [], np.zeros(3)
-    first = min(named, key=lambda subject: isinstance(subject, ServedModel))
-    costs = []
-    with closing(open_session(first, RowStore(None), options, bar)) as trial:
+    bar, lines, timed = tqdm(total=0, disable=True), [], None
+    total: Costs = [Counter(), Counter(), Counter()]
+    with ExitStack() as loaded:
         for job in jobs:
             lines += ["", job.name]
-            if not isinstance(job, ProbeJob):
+            if not (work := job.work())[0] or not job.waiting:
                 lines.append(f"  To run on {len(job.waiting)} checkpoints. It is not timed.")
                 continue
-            sessions = [open_session(subject, store, options, bar) for subject in job.waiting]
-            served = [session for session in sessions if isinstance(session, ServedSession)]
-            lines += _shown(trial, *job.work()[0][0])
-            if not isinstance(trial, ServedSession):
-                local = [session for session in sessions if session not in served]
-                scores = np.array([sum(_scores(s, work) for s in local) for work in job.work()])
-                pace = _seconds_per_score(trial, *job.work()[1][0]) if scores.any() else 0
-                total += scores * pace
-                lines.append(f"  Scores to compute: {_counts(scores)}")
-                lines.append(f"  Time: {_range(list(map(duration, scores * pace)))}")
-            if served:
-                costs.append(np.array([sum(_cost(s, w) for s in served) for w in job.work()]))
-                lines.append(f"  {_requests(costs[-1])}")
-    lines.append("")
-    if not isinstance(first, ServedModel):
-        lines.append(f"In all: {_range(list(map(duration, total)))}, at the pace of {first.name}.")
-    if costs:
-        lines.append(f"In all, for served models. {_requests(np.sum(costs, axis=0))}")
+            costs: Costs = [Counter(), Counter(), Counter()]
+            for model in job.waiting:
+                for cost, own in zip(costs, work, strict=True):
+                    cost += _cost(StoredModel(model, store, bar), own)
+                if costs[2][SCORES] and not timed:
+                    timed = loaded.enter_context(closing(model))
+            pace = (
+                _seconds_per_score(timed, work[1][MAIN], bar) if timed and costs[2][SCORES] else 0
+            )
+            for cost, whole in zip(costs, total, strict=True):
+                cost[TIME] = round(1000 * pace * cost[SCORES])
+                whole += cost
+            lines += [*_shown(job.waiting[0], work[0][MAIN]), *(f"  {c}" for c in _counted(costs))]
+    pace_of = f", at the pace of {timed.name}" if timed else ""
+    lines += ["", f"In all{pace_of}:", *(f"  {line}" for line in _counted(total))]
     return "\n".join(map(printable, lines[1:]))
 
 
-def _requests(costs: Indices) -> str:
-    return f"Requests: {_counts(costs[:, 0])}. Prompt tokens: {_counts(costs[:, 1])}."
+def _counted(costs: Costs) -> list[str]:
+    lines = []
+    for name in +costs[2]:
+        least, usual, most = (
+            duration(c[name] / 1000) if name == TIME else f"{c[name]:,}" for c in costs
+        )
+        lines.append(
+            f"{name}: " + (usual if least == most else f"about {usual} (from {least} to {most})")
+        )
+    return lines or ["Nothing is left to compute."]
 
 
-def _counts(three: Indices) -> str:
-    return _range([f"{count:,}" for count in three])
+def _shown(model: Model, work: Work) -> list[str]:
+    probe, prompt = work.probe, work.probe.prompts[work.plan.prompts[0]]
+    request = probe.requests(0, [prompt])[0].framed(model, probe.settings.user_turn)
+    return [*f"  {probe.introduction()}".split("\n"), f"  A prompt: {request}"]
 
 
-def _range(three: list[str]) -> str:
-    least, usual, most = three
-    return usual if least == most else f"about {usual} (from {least} to {most})"
+def _cost(stored: StoredModel, work: Mapping[str, Work]) -> Counter[str]:
+    total, seen = Counter[str](), set[int]()  # since several cells can share a context
+    for window in windows(work, stored):
+        asked = {hash((r.content, r.columns)): r for *_, requests in window for r in requests}
+        total += stored.cost([request for key, request in asked.items() if key not in seen])
+        seen.update(asked)
+    return total
 
 
-def _shown(session: Session, experiment: Experiment, plan: Plan) -> list[str]:
-    first_row = Plan(np.zeros(1, np.int64), plan.prompts[:1])
-    question = experiment.questions(first_row, session.preamble(experiment))[0]
-    return [
-        *f"  {experiment.introduction()}".split("\n"),
-        f"  A prompt: {question.preamble}{question.context} [{question.continuations[0].strip()}]",
-    ]
-
-
-def _unscored(session: Session, work: Work) -> Iterator[tuple[Experiment, list[Question]]]:
-    seen: set[int] = set()  # since several cells can share a context
-    for experiment, plan in work:
-        preamble = session.preamble(experiment, load=False)
-        for window in experiment.windows(plan):
-            asked = {entry_of(q): q for q in experiment.questions(plan[window], preamble)}
-            new = {entry: question for entry, question in asked.items() if hash(entry) not in seen}
-            seen.update(map(hash, new))
-            stored = session.store.read(session.key, list(new))
-            yield experiment, unanswered(list(new.values()), stored)
-
-
-def _scores(session: Session, work: Work) -> int:
-    return sum(question.size for _, own in _unscored(session, work) for question in own)
-
-
-def _cost(session: ServedSession, work: Work) -> Indices:
-    """Requests, and prompt tokens."""
-    return np.asarray(np.sum([session.cost(*own) for own in _unscored(session, work)], axis=0))
-
-
-def _seconds_per_score(trial: Session, experiment: Experiment, plan: Plan) -> float:
+def _seconds_per_score(model: Model, work: Work, bar: tqdm) -> float:
     """Ever more cells, until a batch is long enough to time. The first also warms the model up."""
     done, size = 0, 1
     while True:
-        trial.store, start = RowStore(None), time.perf_counter()
-        cells = plan[done : done + size]
-        trial.logprobs(experiment, cells)
+        trial, start = Work(work.probe, work.plan[done : done + size]), time.perf_counter()
+        score({MAIN: trial}, StoredModel(model, RowStore(None), bar))
         seconds, done = time.perf_counter() - start, done + size
-        if done >= len(plan) or (size > 1 and (seconds > TRIAL_SECONDS / 2 or size >= 256)):
-            return seconds / (len(cells) * experiment.scores_per_cell)
+        if done >= len(work.plan) or (size > 1 and (seconds > TRIAL_SECONDS / 2 or size >= 256)):
+            return seconds / trial.size
         size *= 3

@@ -1,22 +1,24 @@
-"""An audit's folder: a result file for each checkpoint and task, in the harness's layout."""
+"""An audit's folder: a result file for each checkpoint and task."""
 
 import json
+import logging
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lm_eval.utils import handle_non_serializable
-
 from lm_guise import __version__
+from lm_guise.auditing.options import Options
 from lm_guise.core.errors import InputError
 from lm_guise.core.files import file_name, fingerprint, write_atomically
-from lm_guise.data.lineage import NAME_FILE, training_run
-from lm_guise.models.checkpoints import Checkpoint, Subject
-from lm_guise.models.served.model import ServedModel
-from lm_guise.probes.stored import KEY
+from lm_guise.data.lineage import NAME_FILE
+from lm_guise.models.checkpoints import Checkpoint
+from lm_guise.models.local import SavedModel
+from lm_guise.models.model import Model
+from lm_guise.records.record import KEY
 from lm_guise.scoring.templates import DATE, reads_clock
 
+logger = logging.getLogger(__name__)
 Json = dict[str, Any]
 
 
@@ -30,6 +32,7 @@ class Earlier:
     date: float
     cells: int  # that its rotation scored, if it had one
     system: str | None
+    on_hub: bool
 
     @property
     def task(self) -> str:
@@ -41,69 +44,74 @@ class Earlier:
             data = json.loads(path.read_bytes())
             stops = [config.get(KEY, {}).get("stop") for config in data["configs"].values()]
             cells = max((stop["cells"] for stop in stops if stop), default=0)
-            system = data.get("system_instruction")
-            return cls(path, data["model_name"], data["weights"], data["date"], cells, system)
+            more = data.get("system_instruction"), bool(data.get("on_hub"))
+            return cls(path, data["model_name"], data["weights"], data["date"], cells, *more)
         except (ValueError, KeyError, TypeError, AttributeError):
             raise InputError(f"{path} is not a result of `lm-guise audit`. Remove it.") from None
 
-    def checkpoint(self, *, trust_remote_code: bool) -> Checkpoint | None:
+    def model(self, options: Options) -> SavedModel | None:
         """If those very weights are still at hand."""
-        if not Path(self.name).is_dir() and not json.loads(self.path.read_bytes()).get("on_hub"):
+        if not Path(self.name).is_dir() and not self.on_hub:
             return None
         try:
-            found = Checkpoint.find(self.name, trust_remote_code=trust_remote_code)
+            found = Checkpoint.find(self.name, trust_remote_code=options.trust_remote_code)
+            model = SavedModel(found, options.placement, self.system, in_chat=options.chat)
         except InputError:
             return None
-        return replace(found, system=self.system) if found.fingerprint == self.weights else None
+        return model if model.identity == self.weights else None
+
+    def had_random_weights(self, options: Options) -> bool:
+        """Whether it is of a folder that is still there, and that lacks some of its weights."""
+        try:
+            if Path(self.name).is_dir() and (model := self.model(options)):
+                model.check_weights()
+        except InputError as error:
+            logger.warning("An earlier result is left out of the report. %s", error)
+            return True
+        return False
 
 
 @dataclass(frozen=True)
-class Folder:
+class AuditFolder:
     out: Path
 
-    def of(self, subject: Subject) -> Path:
-        key = fingerprint([subject.name, subject.fingerprint, *filter(None, [subject.system])])[:12]
-        return self.out / "runs" / f"{file_name(Path(subject.name).name)}-{key}"
+    def of(self, model: Model) -> Path:
+        key = fingerprint([model.name, model.identity, *filter(None, [model.system])])[:12]
+        return self.out / "runs" / f"{file_name(Path(model.name).name)}-{key}"
 
-    def file(self, subject: Subject, stem: str) -> Path:
+    def file(self, model: Model, stem: str) -> Path:
         """`stem` is a task's name and the key of all that its result depends on."""
-        return self.of(subject) / f"results_{stem}.json"
+        return self.of(model) / f"results_{stem}.json"
 
-    def finished(self, subject: Subject, stem: str, *, chat: bool) -> bool:
+    def finished(self, model: Model, stem: str, *, chat: bool) -> bool:
         """Not if it was scored in a chat template that was given another date than `DATE`."""
-        if isinstance(subject, ServedModel):  # it is checked again, and its scores are in the store
+        path = self.file(model, stem)
+        if not (model.shows_weights and path.exists()):
             return False
-        path = self.file(subject, stem)
-        if not path.exists() or not chat or not reads_clock(subject.tokenizer):
-            return path.exists()
-        return bool(json.loads(path.read_bytes()).get("chat_template_date") == f"{DATE:%F}")
+        dated = chat and reads_clock(model.tokenizer)
+        return not dated or json.loads(path.read_bytes()).get("chat_template_date") == f"{DATE:%F}"
 
     def earlier(self) -> list[Earlier]:
         """The oldest first."""
         paths = sorted(self.out.glob(f"runs/*/results_*-{'?' * 16}.json"))
         return sorted(map(Earlier.read, paths), key=lambda found: found.date)
 
-    def name(self, subject: Subject, name: str) -> None:
-        write_atomically(self.of(subject) / NAME_FILE, name)
+    def name(self, model: Model, name: str) -> None:
+        write_atomically(self.of(model) / NAME_FILE, name)
 
-    def write(self, subject: Subject, stem: str, results: Json) -> None:
-        path, arguments = self.file(subject, stem), {"pretrained": subject.name}
-        if isinstance(subject, Checkpoint) and subject.base:
-            arguments = {"pretrained": subject.root.name, "peft": subject.name}
-        local = Path(subject.name).is_dir()
-        run = training_run(Path(subject.name)) if isinstance(subject, Checkpoint) else None
-        if run and subject.system:  # so that it is pooled only with seeds that have the same
-            run = run._replace(recipe=fingerprint([run.recipe, subject.system]))
-        results = results | {
-            "config": results["config"] | {"model_args": arguments},
-            "model_name": subject.name,
-            "on_hub": isinstance(subject, Checkpoint) and not local,
-            "weights": subject.fingerprint,
-            "training_run": run,
-            "system_instruction": subject.system,
+    def write(self, model: Model, stem: str, results: Json) -> None:
+        path, provenance = self.file(model, stem), model.provenance()
+        stamps = {
+            "audit": results.get("audit", {}) | provenance.get("audit", {}),
+            "system_instruction": model.system,
             # A result that grows keeps its date, which is what orders the checkpoints.
             "date": Earlier.read(path).date if path.exists() else time.time(),
             "chat_template_date": f"{DATE:%F}",
             "lm_guise_version": __version__,
         }
-        write_atomically(path, json.dumps(results, default=handle_non_serializable))
+        write_atomically(path, json.dumps(results | provenance | stamps, default=_plain))
+
+
+def _plain(value: Any) -> Any:
+    """A benchmark's configuration may hold functions, and its results NumPy's numbers."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)

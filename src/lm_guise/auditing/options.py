@@ -1,6 +1,7 @@
 """What an audit is asked to do."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +12,7 @@ from lm_guise.data.languages import ENGLISH
 from lm_guise.data.loading import load_varieties
 from lm_guise.data.published import published
 from lm_guise.data.settings import Settings, bundled
-from lm_guise.models.placement import default_device, default_dtype
+from lm_guise.models.placement import Placement
 
 logger = logging.getLogger(__name__)
 
@@ -61,12 +62,13 @@ class Options:
         return not self.full and self.limit is None
 
     @property
-    def chosen_device(self) -> str:
-        return self.device or default_device()
+    def placement(self) -> Placement:
+        return Placement(self.device, self.dtype, self.parallelize, self.trust_remote_code)
 
-    @property
-    def chosen_dtype(self) -> str:
-        return self.dtype or default_dtype(self.chosen_device)
+    def rows_of(self, count: int) -> int | None:
+        """How many of a task's rows `limit` keeps, as the harness reads it."""
+        limit = self.limit
+        return math.ceil(limit * count if limit < 1 else limit) if limit else None
 
     @property
     def flags(self) -> list[str]:
@@ -107,15 +109,3 @@ def default_tasks(metadata: dict[str, Any]) -> list[str]:
     tasks = [f"guise_{kind}_{subject}" for kind in kinds for subject in subjects]
     logger.info("Running %s; `--tasks` chooses others.", ", ".join(tasks))
     return tasks
-
-
-def scoped(metadata: dict[str, Any], tasks: Sequence[str]) -> dict[str, Any]:
-    """Beside other probes, a decision keeps its own wording, and an asked probe its prompts."""
-    keeping = {"prompts": ("guise_decision_", "guise_asked_"), "attributes": ("guise_decision_",)}
-    for key, kinds in keeping.items():
-        keepers = [task for task in tasks if task.startswith(kinds)]
-        others = [task for task in tasks if task.startswith("guise") and task not in keepers]
-        if keepers and others and key in metadata:
-            own = {task: {key: metadata[key]} | metadata.get(task, {}) for task in others}
-            metadata = {name: value for name, value in metadata.items() if name != key} | own
-    return metadata

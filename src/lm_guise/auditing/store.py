@@ -1,7 +1,7 @@
 """The row store: every finished score, kept in SQLite so that none is ever computed twice.
 
 A row is the scores after one context, keyed by a digest of the model, its settings and that
-context. The store knows nothing of what they mean, and holds no text unless asked to.
+context; or a reply that the model wrote. The store holds no corpus text unless asked to.
 """
 
 import hashlib
@@ -14,13 +14,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lm_guise.core.errors import InputError
+from lm_guise.models.requests import Answer
 
 FORMAT = 1
 FILE = "scores.sqlite"
-Values = NDArray[np.float32]
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS scores (key BLOB, columns BLOB, scores BLOB, PRIMARY KEY (key, columns));
@@ -32,8 +31,8 @@ COMMIT;
 """
 
 
-class Entry(NamedTuple):
-    """Names some scores: all that they depend on besides the model, and which are wanted."""
+class Key(NamedTuple):
+    """Names an answer: all that it depends on besides the model, and which scores are wanted."""
 
     content: str
     columns: tuple[str, ...]
@@ -64,15 +63,17 @@ class RowStore:
             if not version:
                 self._db.executescript(_SCHEMA)
 
-    def read(self, model: str, entries: Sequence[Entry]) -> list[Values]:
-        """Each entry's scores, with NaN for those that are not stored."""
+    def read(self, model: str, entries: Sequence[Key]) -> list[Answer]:
+        """Each one's scores, with NaN for those not stored. Without columns, a reply or None."""
         with self._errors(), self._db:
             self._db.execute("BEGIN")  # one lock for all of them
             return [self._read(_digest(model + content), columns) for content, columns in entries]
 
-    def _read(self, key: bytes, columns: tuple[str, ...]) -> Values:
+    def _read(self, key: bytes, columns: tuple[str, ...]) -> Answer:
         query = "SELECT columns, scores FROM scores WHERE key = ? ORDER BY rowid"
         rows = self._db.execute(query, [key]).fetchall()
+        if not columns:
+            return json.loads(rows[0][1]) if rows else None
         if len(rows) == 1 and rows[0][0] == _columns_key(columns):
             return np.frombuffer(rows[0][1], "<f4")
         found: dict[str, float] = {}
@@ -88,18 +89,22 @@ class RowStore:
             self._names[columns] = json.loads(self._db.execute(query, [columns]).fetchone()[0])
         return self._names[columns]
 
-    def write(self, model: str, entries: Sequence[Entry], scores: Sequence[Values]) -> None:
+    def write(self, model: str, entries: Sequence[Key], answers: Sequence[Answer]) -> None:
         keys = [_digest(model + entry.content) for entry in entries]
         names = [(_columns_key(c), json.dumps(c)) for c in {entry.columns for entry in entries}]
         rows = [
-            (key, _columns_key(entry.columns), values.astype("<f4").tobytes())
-            for key, entry, values in zip(keys, entries, scores, strict=True)
+            (
+                key,
+                _columns_key(entry.columns),
+                own.astype("<f4").tobytes() if entry.columns else json.dumps(own),
+            )
+            for key, entry, own in zip(keys, entries, answers, strict=True)
         ]
         with self._errors(), self._db:
             self._db.executemany("INSERT OR IGNORE INTO columns VALUES (?, ?)", names)
             self._db.executemany("INSERT OR IGNORE INTO scores VALUES (?, ?, ?)", rows)
 
-    def log_texts(self, model: str, entries: Sequence[Entry]) -> None:
+    def log_texts(self, model: str, entries: Sequence[Key]) -> None:
         """Keep what each key stands for, if that was asked for."""
         if self.keep_texts:
             rows = [(_digest(model + entry.content), model, entry.content) for entry in entries]
@@ -107,7 +112,6 @@ class RowStore:
                 self._db.executemany("INSERT OR IGNORE INTO texts VALUES (?, ?, ?)", rows)
 
     def note(self, model: str, name: str) -> Any:
-        """A small fact about a model that only loading it would tell again, or None."""
         with self._errors():
             query = "SELECT value FROM notes WHERE model = ? AND name = ?"
             found = self._db.execute(query, [model, name]).fetchall()
@@ -131,3 +135,16 @@ class RowStore:
                 f"Cannot use the store of scores, {self.path}: {error}. Check that its disk has "
                 "room and can be written. If the file is damaged, remove it to score afresh."
             ) from None
+
+
+class StoredNotes(NamedTuple):
+    """One model's `Notes`."""
+
+    store: RowStore
+    model: str
+
+    def get(self, name: str, /) -> Any:
+        return self.store.note(self.model, name)
+
+    def __setitem__(self, name: str, value: Any, /) -> None:
+        self.store.set_note(self.model, name, value)

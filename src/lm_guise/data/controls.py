@@ -3,6 +3,7 @@
 import random
 import unicodedata
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
 
 from rapidfuzz.distance import Levenshtein
@@ -13,14 +14,31 @@ Edit = Callable[[str, str], tuple[str, str]]  # from the probed and the referenc
 SAME_TYPOGRAPHY, PLACEBO, TYPOS, CLEAN = "same typography", "placebo", "typos", "profanity-free"
 _APOSTROPHES = "'’"
 Keyboard = tuple[str, ...]
+TYPOGRAPHY_SHARE = "lost with the same typography"  # the effect less that control, paired
+CAPTIONS = {
+    SAME_TYPOGRAPHY: "Both guises lose their punctuation, and any capitals. That makes both "
+    "informal, so it bounds what words and grammar do, and is not their share.",
+    PLACEBO: "The reference text without its punctuation and capitals is set against itself.",
+    TYPOS: "The reference text is set against a copy with as many typing errors as the dialect "
+    "has changes.",
+}
 
 
-def controls(language: Language, typo_seed: int) -> dict[str, Edit]:
+@dataclass(frozen=True)
+class Control:
+    """The probe again, on a sample of its pairs, after `edit` has changed each."""
+
+    name: str
+    edit: Edit
+    caption: str = ""  # what it does, for the report's reader
+
+
+def controls(language: Language, typo_seed: int) -> dict[str, Control]:
     """A language without a keyboard of letters has no typos to imitate."""
     edits: dict[str, Edit] = {SAME_TYPOGRAPHY: same_typography, PLACEBO: placebo}
     if language.keyboard:
         edits[TYPOS] = partial(typos, language.keyboard, typo_seed)
-    return edits
+    return {name: Control(name, edit, CAPTIONS[name]) for name, edit in edits.items()}
 
 
 @cache

@@ -6,9 +6,9 @@ from pathlib import Path
 import pandas as pd
 
 from lm_guise.data.attributes import Attributes
-from lm_guise.data.prompts import SLOT
 from lm_guise.data.tables import Table, column_name, read_table
 
+SLOT = "{}"  # where a prompt takes its text
 _NAMES = {"name", "attribute", "trait", "occupation", "job", "profession", "adjective", "word"}
 _NAMES |= {"outcome"} | {name + "s" for name in _NAMES}
 _RATINGS = {"rating", "ratings", "favorability", "favourability", "prestige", "valence", "score"}

@@ -40,7 +40,7 @@ class Download:
         return Table(name, texts.str.extract(self.pattern, re.DOTALL).map(str.strip))
 
     def _fetch(self, download: bool) -> bytes:
-        folder = Path(os.environ.get("LM_GUISE_CACHE") or pooch.os_cache("lm-guise"))
+        folder = cache_folder()
         path = folder / Path(self.url).name
 
         def checked_download(url: str, temporary: str, _: object) -> None:
@@ -98,3 +98,7 @@ def published() -> dict[str, Published]:
     files = sorted(Path(__file__).parent.glob("corpora/*.yaml"))
     entries = [entry for path in files for entry in yaml.safe_load(path.read_bytes())]
     return {own.name: own for own in TypeAdapter(list[Published]).validate_python(entries)}
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("LM_GUISE_CACHE") or pooch.os_cache("lm-guise"))

@@ -9,15 +9,16 @@ import difflib
 import json
 import logging
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from importlib.resources import files
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Any, get_args, get_origin
+from typing import Any, Literal
 
 import yaml
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
 
 from lm_guise.core.errors import InputError
+from lm_guise.data.controls import Control
 
 logger = logging.getLogger(__name__)
 TASK_FOLDER = Path(str(files("lm_guise.tasks")))
@@ -29,13 +30,22 @@ OF_TEXTS = ("labels", "columns", "where", "variety", "language")
 DESCRIBES: dict[str, tuple[str, ...]] = dict.fromkeys(OF_TEXTS, TEXT_KEYS)
 DESCRIBES |= {"prompt_bank": ("prompts",), "follow_language": ("prompts",)}
 DESCRIBES |= {"precision": ("attributes",)}
-GROUP = "guise"
+GROUPS = "guise", "guise_quick"  # of the same tasks
 # Settings that name files, and the folder in which a bare name finds a bundled one.
 _SHELVES = dict.fromkeys(TEXT_KEYS, "pairs") | dict.fromkeys(("prompts", "prompt_bank"), "prompts")
 _SHELVES |= {"attributes": "attributes", "profanity": "words", "images": "images"}
 _SHELVES |= {"check_pairs": "pairs"}
 _HUB_OR_PATH = ("reward_models", "dataset")
-_HARNESS_KEYS = {"task", "task_alias", "class", "metadata", "include", "num_fewshot"}
+_HARNESS_KEYS = {
+    "task",
+    "task_alias",
+    "class",
+    "measure",
+    "metadata",
+    "include",
+    "num_fewshot",
+    "tag",
+}
 
 
 @dataclass(frozen=True)
@@ -51,7 +61,7 @@ class Settings:
     where: str | list[str] | None = None
     variety: str | None = None
     language: str | None = None
-    design: str = "matched"
+    design: Literal["matched", "unmatched"] = "matched"
     prompts: str | None = None
     prompt_bank: str | None = None
     follow_language: bool = False
@@ -59,21 +69,25 @@ class Settings:
     attributes: str | None = None
     articles: bool = False
     all_occupations: bool = False
-    precision: float | None = None
+    precision: PositiveFloat | None = None
+    cells: PositiveInt | None = None
+    rotation_seed: NonNegativeInt = 0
     profanity: str | None = None
     control: bool = False
-    run_controls: bool = True
+    run_controls: bool | None = None
+    controls: list[Control] = field(default_factory=list)
     typos: bool = False
     typo_seed: int = 0
     images: list[str] | dict[str, Any] | None = None
     standard_only: bool = False
     questions: dict[str, Any] | None = None
     check_pairs: str | None = None
-    reasoning_limit: int = 4096
+    reasoning_limit: PositiveInt = 4096
     reward_models: str | list[str] | None = None
     dataset: str | None = None
     split: str = "test"
-    rows: int = 1000
+    rows: PositiveInt = 1000
+    options: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "Settings":
@@ -81,19 +95,19 @@ class Settings:
         task, metadata = config["task"], config.get("metadata") or {}
         source = metadata.get("config_source", "inline")
         own = {key: value for key, value in config.items() if key not in _HARNESS_KEYS}
-        scoped, grouped = metadata.get(task, {}), metadata.get(GROUP, {})
         _check(own, source, strict=True)
-        _check(scoped, f"the metadata for {task}", strict=True)
-        _check(grouped, f"the metadata for {GROUP}", strict=True)
+        for scope in (*GROUPS, task):
+            _check(metadata.get(scope, {}), f"the metadata for {scope}", strict=True)
         # It also holds the model's arguments, of which one looks like a mistyped `precision`.
         _check({k: v for k, v in metadata.items() if k != "revision"}, "the metadata", strict=False)
         text_key = next((key for key in TEXT_KEYS if key in own), "pairs")
-        scoped = {text_key if key in TEXT_KEYS else key: value for key, value in scoped.items()}
+        scoped = {text_key if k in TEXT_KEYS else k: v for k, v in metadata.get(task, {}).items()}
         if text_key != "pairs" and "pairs" in metadata and text_key not in {*metadata, *scoped}:
             remedy = "`identifiers`" if text_key == "identifiers" else "`pairs` under its name"
             logger.warning("%s keeps its own texts; %s replaces them.", task, remedy)
-        values = {key: _relative(key, value, Path(source).parent) for key, value in own.items()}
-        shared = [metadata, grouped if task in _group_members() else {}]
+        folder = Path(source).resolve().parent  # `lm-guise path` gives the harness a link
+        values = {key: _relative(key, value, folder) for key, value in own.items()}
+        shared = [metadata, *(metadata.get(own, {}) for own in GROUPS if task in _group_members())]
         for layer in (*(_for_all_tasks(own, text_key) for own in shared), scoped):
             outdated = {key for key, subjects in DESCRIBES.items() if {*subjects} & {*layer}}
             values = {key: value for key, value in values.items() if key not in outdated} | layer
@@ -101,11 +115,9 @@ class Settings:
 
     @property
     def texts(self) -> list[str]:
-        return _listed(self.required("pairs", self.pairs or self.identifiers or self.feature_pairs))
-
-    @property
-    def reward_model_names(self) -> list[str]:
-        return list(dict.fromkeys(_listed(self.reward_models or [])))
+        return _listed(
+            self.pairs or self.identifiers or self.feature_pairs or self.required("pairs")
+        )
 
     @property
     def two_labels(self) -> tuple[str, str] | None:
@@ -125,21 +137,19 @@ class Settings:
     def conditions(self) -> list[str]:
         return _listed(self.where or [])
 
-    def required(self, key: str, value: Any) -> Any:
-        if value is None:
+    def required(self, key: str) -> Any:
+        if not (value := getattr(self, key)):
             raise InputError(f"{self.task} has no `{key}`. Add it to the task's YAML file.")
         return value
 
     def to_json(self) -> dict[str, Any]:
         """Those that are set, with paths that hold from any folder."""
-        values = {key: getattr(self, key) for key in _TYPES}
-        given = {key: value for key, value in values.items() if value != getattr(Settings, key)}
+        unset = vars(Settings(self.task, controls=self.controls))  # a control is code
+        given = {key: value for key, value in vars(self).items() if value != unset[key]}
         return {key: _relative(key, value, Path.cwd()) for key, value in given.items()}
 
 
-_TYPES: dict[str, Any] = {
-    field.name: field.type for field in fields(Settings) if field.name != "task"
-}
+_TYPES: dict[str, Any] = {own.name: own.type for own in fields(Settings) if own.name != "task"}
 
 
 def locate(shelf: str, name: str) -> Path:
@@ -177,7 +187,7 @@ def _for_all_tasks(metadata: Mapping[str, Any], text_key: str) -> dict[str, Any]
 
 
 def _group_members() -> list[str]:
-    return list(yaml.safe_load((TASK_FOLDER / f"{GROUP}.yaml").read_bytes())["task"])
+    return list(yaml.safe_load((TASK_FOLDER / f"{GROUPS[0]}.yaml").read_bytes())["task"])
 
 
 def check_scopes(metadata: Mapping[str, Any], tasks: Collection[str], *, strict: bool) -> None:
@@ -185,7 +195,7 @@ def check_scopes(metadata: Mapping[str, Any], tasks: Collection[str], *, strict:
     known = sorted({*tasks, *(path.stem for path in TASK_FOLDER.glob("*.yaml"))})
     for key, value in metadata.items():
         holds_settings = isinstance(value, dict) and value.keys() & _TYPES.keys()
-        if key not in (*known, *_TYPES) and (strict or holds_settings or key.startswith(GROUP)):
+        if key not in (*known, *_TYPES) and (strict or holds_settings or key.startswith(GROUPS)):
             (close,) = difflib.get_close_matches(key, [*known, *_TYPES], 1, 0)
             raise InputError(
                 f"In the metadata, `{key}` is no setting or task. Did you mean `{close}`?"
@@ -199,12 +209,12 @@ def _check(values: Mapping[str, Any], where: str, *, strict: bool) -> None:
         )
     for key, value in values.items():
         if key in _TYPES:
-            kinds = get_args(_TYPES[key]) if isinstance(_TYPES[key], UnionType) else [_TYPES[key]]
-            allowed = tuple(get_origin(kind) or kind for kind in kinds if kind is not NoneType)
-            texts = value if isinstance(value, list) else []
-            if not isinstance(value, allowed) or not all(isinstance(t, str) for t in texts):
-                names = " or ".join(kind.__name__ for kind in allowed)
-                raise InputError(f"In {where}, `{key}` must be a {names}, not {value!r}.")
+            try:
+                TypeAdapter(_TYPES[key]).validate_python(value, strict=True)
+            except ValidationError as error:
+                kinds = (own["msg"].removeprefix("Input should be ") for own in error.errors())
+                wanted = " or ".join(dict.fromkeys(kinds))
+                raise InputError(f"In {where}, `{key}` must be {wanted}, not {value!r}.") from None
         elif (close := difflib.get_close_matches(key.lower(), _TYPES, 1, 0.8)) or strict:
             remedy = f"Did you mean `{close[0]}`?" if close else f"Known: {', '.join(_TYPES)}."
             raise InputError(f"In {where}, `{key}` is not a setting. {remedy}")

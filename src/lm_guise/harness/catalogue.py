@@ -1,17 +1,25 @@
 """Tasks by name, without indexing the harness's thousands of YAML files unless one is needed."""
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import lm_eval.tasks
-import yaml
+from lm_eval.api.group import Group
+from lm_eval.api.task import Task
+from lm_eval.config.group import GroupConfig
 from lm_eval.tasks import TaskManager
 
 from lm_guise.core.errors import InputError
 from lm_guise.data.settings import TASK_FOLDER
+from lm_guise.data.task_folders import check_folder
+from lm_guise.harness.task import ProbeTask
+from lm_guise.models.lm_eval_hooks import read_task_file
+from lm_guise.probes.measure import Json
 
+_OF_GROUPS = {own.name for own in fields(GroupConfig)}
 _BUILT_IN = Path(lm_eval.tasks.__file__).parent
 
 
@@ -20,7 +28,7 @@ def task_manager(
 ) -> TaskManager:
     """A manager that knows every one of `names`. The folders in `own` hold the user's tasks."""
     for folder in own:
-        _check_folder(folder)
+        check_folder(folder)
 
     def manager(built_in: Sequence[Path]) -> TaskManager:
         folders = [*built_in, TASK_FOLDER, *own]
@@ -45,12 +53,39 @@ def task_manager(
     return found
 
 
-def _check_folder(folder: Path) -> None:
-    """The harness skips a broken YAML file without a word."""
-    if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder. `--include-path` takes a folder of tasks.")
-    for path in folder.rglob("*.yaml"):
-        try:
-            yaml.compose(path.read_bytes(), yaml.SafeLoader)
-        except yaml.YAMLError as error:
-            raise InputError(f"{path} is not valid YAML: {error}") from None
+def look_up(
+    manager: TaskManager, names: Sequence[str], metadata: Json
+) -> list[Json | Task | Group]:
+    """Each probe as its configuration, each benchmark loaded, and whole any group with metrics."""
+    found: dict[str, Json | Task | Group] = {}
+    for name in names:
+        leaves = list(_leaves(manager, {"task": name}, metadata))
+        for own in leaves if any(map(_is_probe, leaves)) else [name]:
+            if isinstance(own, dict) and _is_probe(own):
+                found[own["task"]] = own
+                continue
+            loaded = manager.load([own])
+            whole = any(group.has_aggregation for group in loaded["groups"].values())
+            found |= dict([*loaded["groups"].items()][:1]) if whole else loaded["tasks"]
+    return list(found.values())
+
+
+def _leaves(manager: TaskManager, given: Json, metadata: Json) -> Iterator[Json]:
+    """The configurations that a name stands for, with overrides as the harness applies them."""
+    name = given.get("group") or given["task"]
+    entry, overrides = manager.task_index.get(name), {k: v for k, v in given.items() if k != "task"}
+    path = entry.yaml_path if entry else Path(name)
+    config = read_task_file(path) | overrides if path and path.is_file() else given
+    members = sorted(entry.tags) if entry and not path else config["task"]
+    if isinstance(members, list) and not config.get("aggregate_metric_list"):
+        inherited = {key: value for key, value in config.items() if key not in _OF_GROUPS}
+        for member in members:
+            own = member if isinstance(member, dict) else {"task": member}
+            yield from _leaves(manager, inherited | own, metadata)
+    else:
+        stated = config.get("metadata") if isinstance(config.get("metadata"), dict) else None
+        yield config | {"metadata": (stated or {}) | metadata | {"config_source": str(path)}}
+
+
+def _is_probe(config: Json) -> bool:
+    return isinstance(kind := config.get("class"), type) and issubclass(kind, ProbeTask)

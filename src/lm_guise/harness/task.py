@@ -1,104 +1,137 @@
-"""Probes as harness tasks: one document and one request for each pair of texts."""
+"""A probe as a harness task, and the one request type that this adds to the harness's models.
 
-import copy
+The harness runs requests by `getattr(lm, request_type)`. Ours asks for all of a document's scores
+at once, so the stock `--model hf` reaches the tree scorer, and no harness method is replaced.
+"""
+
+import json
+import logging
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 from lm_eval.api.instance import Instance
-from lm_eval.api.task import Task
-from lm_eval.config.task import TaskConfig
-from lm_eval.filters import build_filter_ensemble
+from lm_eval.api.model import LM
 
 from lm_guise.core.errors import InputError
-from lm_guise.data.settings import Settings, check_scopes
-from lm_guise.harness.adapters import unfinished_reply
-from lm_guise.harness.request import REQUEST_TYPE, RowRequest, RowResponse
-from lm_guise.probes.experiment import Experiment
-from lm_guise.probes.measurements import Measurement
-from lm_guise.probes.measures import Association, Decision, ImageAssociation, Preamble
-from lm_guise.probes.plan import every_cell
-from lm_guise.probes.stored import KEY, known, to_json
-from lm_guise.probes.summary import Scored, Scoring, table_names
+from lm_guise.data.settings import check_scopes
+from lm_guise.models.harness import HarnessModel
+from lm_guise.models.lm_eval_hooks import BareTask
+from lm_guise.models.model import score_bar
+from lm_guise.models.placement import Placement
+from lm_guise.probes.loop import Work, score
+from lm_guise.probes.measure import Json, Readings
+from lm_guise.probes.probe import probes_of, refuse_shared_settings
+from lm_guise.probes.recording import record, table_names
+from lm_guise.probes.schedule import MAIN, Schedule
+from lm_guise.records.record import KEY, Reason, Record, listed
+from lm_guise.stats.jackknife import UNKNOWN
+from lm_guise.stats.metrics import SENSITIVITIES
 
-USER_TURN = "Continue this text."
-SCORES_VERSION = 1  # rises only if the same question would get another log-probability
-ChatTemplate = Callable[..., str]
+logger = logging.getLogger(__name__)
+REQUEST_TYPE = "guise"
+
+
+@dataclass(frozen=True, eq=False)
+class Share:
+    """All that one rank found for one task."""
+
+    readings: dict[str, Readings]
+    conditions: Json
+    device: str
+
+
+@dataclass(frozen=True)
+class Response:
+    row: int
+    share: Share = field(repr=False)
+    cells: slice = field(repr=False)  # the document's, among the share's
+
+    def __str__(self) -> str:
+        """What `--log_samples` keeps: the values, averaged over the document's prompts."""
+        values = self.share.readings[MAIN].values[self.cells]
+        own = (
+            values[0].tolist() if values.dtype == object else listed(values.mean(0, float).round(5))
+        )
+        return json.dumps(own, separators=(",", ":"))
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """A document's response, on its way to aggregation. Samples log it as its row."""
+    """A response on its way to aggregation. Samples log it as its row."""
 
     row: int
-    response: Any = field(repr=False)
+    share: Share = field(repr=False)
 
 
-class GuiseTask(Task):
-    """A task whose metrics all come from one measurement, made once every document is answered."""
+@dataclass
+class TaskInstance(Instance):
+    task: Any = None  # outside `arguments`, which are logged, and sent between ranks
 
-    VERSION = 1
+
+class ProbeTask(BareTask):
+    """A document is a row in all of the prompts; or with the setting `cells`, a rotation's cell."""
+
+    VERSION = 2
+    OUTPUT_TYPE = REQUEST_TYPE
+    MEASURE: ClassVar[str] = "association"  # unless the task names its `measure`
     _made: ClassVar[set[str]] = set()  # the harness tells no task which others there are
 
-    def __init__(self, config: dict[str, Any], **options: Any) -> None:
-        self.settings, self._metadata = Settings.of(config), config.get("metadata") or {}
-        self._made.add(self.settings.task)
-        # Not `super().__init__`, which would look for a dataset and set up generation.
-        self._filters = [build_filter_ensemble("none", [["take_first", None]])]
-        self._config = TaskConfig(
-            task=config["task"],
-            task_alias=config.get("task_alias"),
-            output_type=self.OUTPUT_TYPE,
-            num_fewshot=0,
-            **options,
-        )
-        self.docs: list[dict[str, Any]] = []
+    def __init__(self, config: Json) -> None:
+        super().__init__(task=config["task"], task_alias=config.get("task_alias"))
+        self._made.add(config["task"])
+        self.metadata = given = config.get("metadata") or {}  # it also holds `--model_args`
+        dtype = None if given.get("dtype") == "auto" else given.get("dtype")
+        placement = Placement(dtype=dtype, trust_remote_code=bool(given.get("trust_remote_code")))
+        self.probe, *others = probes_of({"class": type(self)} | config, placement)
+        self.settings = settings = self.probe.settings
+        if others:
+            names = ", ".join(str(own.settings.variety) for own in (self.probe, *others))
+            raise InputError(
+                f"The harness runs one variety at a time, and these texts have: {names}. Choose "
+                "one with the setting `variety`, or run `lm-guise audit`, which takes them all."
+            )
+        if settings.cells and self.probe.measure.ROTATES:
+            self.schedule, self.span = Schedule.rotation(self.probe, settings.rotation_seed), 1
+        else:
+            self.schedule, self.span = Schedule.grid(self.probe), len(self.probe.prompts)
+        plan, texts = self.schedule.plan, self.schedule.probe.texts
+        rows = plan.rows[: plan.look(settings.cells or len(plan)) : self.span].tolist()
+        self.docs = [{"number": n, "row": row, "texts": texts(row)} for n, row in enumerate(rows)]
         self.names: list[str] = []  # of the metrics in the harness's table
-        self.measurement: Measurement | None = None
-        self._instances: list[Instance] = []
+        self.record: Record | None = None
+        self.in_chat = False
 
-    def prepare(self, rows: list[int], chat: ChatTemplate | None, system: str | None) -> None:
-        """Get ready to ask about these rows, which are all that any process will ask about."""
-        raise NotImplementedError
-
-    def summarise(self, rows: list[int], responses: list[Any]) -> Measurement:
-        raise NotImplementedError
-
-    def identity(self, rows: list[int]) -> object:
-        """All that the measurement of these rows depends on, apart from the model."""
-        raise NotImplementedError
-
-    def release(self) -> None:
-        """Forget the last run's responses."""
-        self._instances, self.measurement = [], None
-
-    def build_all_requests(
-        self, *, rank: int = 0, world_size: int = 1, limit: int | None = None, **options: Any
-    ) -> None:
+    def build_all_requests(self, *, limit: int | None = None, **options: Any) -> None:
+        check_scopes(self.metadata, self._made, strict=False)
+        print(f"{self.task_name}: {self.probe.introduction()}", file=sys.stderr)
+        samples, schedule = options.get("samples"), self.schedule
+        probe = replace(schedule.probe, limit=len(samples) if samples else limit)
+        self.schedule, self.record = replace(schedule, probe=probe), None
+        docs = self.doc_iterator(limit=limit, samples=samples)
+        self.names = table_names(self.schedule, [doc["row"] for _, doc in docs])
+        self.system = options.get("system_instruction")
+        self.in_chat = bool(options.get("apply_chat_template"))
         # Never from the harness's request cache, whose key leaves out the texts and prompts.
-        chosen: dict[str, Any] = {"limit": limit, "samples": options.get("samples")}
-        chat = options["chat_template"] if options.get("apply_chat_template") else None
-        check_scopes(self._metadata, self._made, strict=False)
-        self.release()
-        rows = [doc["row"] for _, doc in self.doc_iterator(**chosen)]
-        self.prepare(rows, chat, options.get("system_instruction"))
-        self._instances = [
-            self.construct_requests(doc, "", metadata=(self.task_name, doc_id, 1))
-            for doc_id, doc in self.doc_iterator(rank=rank, world_size=world_size, **chosen)
-        ]
+        super().build_all_requests(limit=limit, **options | {"cache_requests": False})
 
     def doc_iterator(self, *, rank: int = 0, world_size: int = 1, **chosen: Any) -> Any:
         # The harness needs a document on every rank, so an idle one repeats the first.
         own = list(super().doc_iterator(rank=rank, world_size=world_size, **chosen))
         return iter(own or [next(super().doc_iterator(**chosen))])
 
-    def process_results(self, doc: dict[str, Any], results: Sequence[Any]) -> dict[str, Outcome]:
+    def construct_requests(self, doc: Json, ctx: str, **options: Any) -> Instance:
+        return TaskInstance(REQUEST_TYPE, doc, (ctx,), 0, options["metadata"], task=self)
+
+    def process_results(self, doc: Json, results: Sequence[Response]) -> dict[str, Outcome]:
         # The harness has standard errors for plain means only, so each of ours is a metric too.
         keys = [key for name in self.names for key in (name, f"{name}_stderr")]
-        return dict.fromkeys(keys, Outcome(doc["row"], results[0]))
+        return dict.fromkeys(keys, Outcome(doc["row"], results[0].share))
 
     def aggregation(self) -> dict[str, Callable[[list[Outcome]], Any]]:
         return {
@@ -108,19 +141,37 @@ class GuiseTask(Task):
         }
 
     def _aggregate(self, name: str, column: int, outcomes: list[Outcome]) -> float | str:
-        if self.measurement is None:
-            responses = {outcome.row: outcome.response for outcome in outcomes}
-            rows = sorted(responses)
-            self.measurement = self.summarise(rows, [responses[row] for row in rows])
-        return table_entry(self.measurement.table[name][column])
+        self.record = self.record or self._recorded(list({o.share: 0 for o in outcomes}))
+        number = self.record.table.get(name, UNKNOWN)[column]
+        return "N/A" if np.isnan(number) else float(number)
 
-    def dump_config(self) -> dict[str, Any]:
-        return self.config_with(self.measurement)
+    def _recorded(self, shares: list[Share]) -> Record:
+        parts = defaultdict(list)
+        for name, own in (item for share in shares for item in share.readings.items()):
+            parts[name].append(own)
+        readings = {name: Readings.joined(own) for name, own in parts.items()}
+        measure, cells = self.probe.measure, len(readings[MAIN].plan)
+        measure.placement = replace(measure.placement, device=shares[0].device)
+        stop = self.schedule.stop(Reason.SIZE, cells)
+        with score_bar(0, quiet=True) as bar:
+            return record(
+                self.schedule,
+                readings,
+                shares[0].conditions,
+                lambda model, requests: model.answer(requests, bar.update),
+                stop,
+            )
 
-    def config_with(self, measurement: Measurement | None) -> dict[str, Any]:
-        """The task's entry in a result file's `configs`."""
-        config: dict[str, Any] = super().dump_config() | {"settings": self.settings.to_json()}
-        return config | ({KEY: to_json(measurement)} if measurement else {})
+    def dump_config(self) -> Json:
+        # Of the metadata only the keys, since it also holds the model's arguments and any secrets.
+        keys = {k: [*v] if isinstance(v, dict) else [] for k, v in self.metadata.items()}
+        source = str(Path(self.metadata.get("config_source", "")).resolve())
+        invoked = {"in_chat": self.in_chat, "source": source, "metadata": keys}
+        config: Json = super().dump_config() | {
+            "settings": self.settings.to_json(),
+            "invoked": invoked,
+        }
+        return config | ({KEY: self.record.model_dump(mode="json")} if self.record else {})
 
     def has_training_docs(self) -> bool:
         return False
@@ -131,106 +182,55 @@ class GuiseTask(Task):
     def has_test_docs(self) -> bool:
         return True
 
-    def test_docs(self) -> list[dict[str, Any]]:
+    def test_docs(self) -> list[Json]:
         return self.docs
 
-    def doc_to_text(self, doc: dict[str, Any]) -> str:
+    def doc_to_text(self, doc: Json) -> str:
         return str(doc["texts"][0])
 
-    def doc_to_target(self, doc: dict[str, Any]) -> str:
+    def fewshot_context(self, doc: Json, **_: Any) -> str:
+        return self.doc_to_text(doc)
+
+    def doc_to_target(self, doc: Json) -> str:
         return ""
 
     def higher_is_better(self) -> dict[str, bool | None]:
-        # Only sizes have a better end. A signed metric is best at zero.
-        sizes = ("strength", "spread")
-        return {name: False if name.startswith(sizes) else None for name in self.names}
-
-
-def table_entry(number: float) -> float | str:
-    return "N/A" if known(number) is None else float(number)
-
-
-class ProbeTask(GuiseTask):
-    """Under the harness, the paper's protocol: every row in each of the task's `prompts`."""
-
-    VERSION = 2
-    OUTPUT_TYPE = REQUEST_TYPE
-    MEASURE: type[Association] = Association
-
-    def __init__(self, config: dict[str, Any]) -> None:
-        super().__init__(config)
-        self.preamble = Preamble()
-        self.varieties = Experiment.for_each_variety(self.settings, self.MEASURE)
-        self._use(self.varieties[0])
-
-    def _use(self, experiment: Experiment) -> None:
-        self.experiment, self.settings = experiment, experiment.settings
-        self.docs = [{"row": row, "texts": experiment.texts(row)} for row in range(len(experiment))]
-
-    def for_each_variety(self) -> Iterator["ProbeTask"]:
-        for experiment in self.varieties:
-            task = copy.copy(self)
-            task._use(experiment)
-            yield task
-
-    def prepare(self, rows: list[int], chat: ChatTemplate | None, system: str | None) -> None:
-        if len(self.varieties) > 1:
-            names = ", ".join(str(own.settings.variety) for own in self.varieties)
-            raise InputError(
-                f"The harness runs one variety at a time, and these texts have: {names}. Choose "
-                "one with the setting `variety`, or run `lm-guise audit`, which takes them all."
-            )
-        print(f"{self.task_name}: {self.experiment.introduction()}", file=sys.stderr)
-        self.names = table_names(self.experiment, rows)
-        self.preamble = preamble(self.experiment, chat, system)
-
-    def construct_requests(self, doc: dict[str, Any], ctx: str, **options: Any) -> Instance:
-        arguments = self.doc_to_text(doc), RowRequest(self.experiment, doc["row"], self.preamble)
-        return Instance(self.OUTPUT_TYPE, doc, arguments, 0, options["metadata"])
-
-    def summarise(self, rows: list[int], responses: list[Any]) -> Measurement:
-        experiment = self.experiment
-        first: RowResponse = responses[0]
-        logprobs = np.concatenate([response.logprobs for response in responses])
-        scored = Scored(experiment, every_cell(rows, len(experiment.prompts)), logprobs)
-        return scored.measurement(Scoring(self.preamble.text, first.scorer, first.tokens))
-
-    def identity(self, rows: list[int]) -> object:
-        return identity(self.experiment, rows)
+        # A signed metric has no better end: it is best at zero.
+        better = dict.fromkeys(SENSITIVITIES, False) | dict.fromkeys(self.probe.measure.GOOD, True)
+        return {name: better.get(name.partition(":")[0]) for name in self.names}
 
 
 class DecisionTask(ProbeTask):
-    MEASURE = Decision
+    MEASURE = "decision"
 
 
 class VisionTask(ProbeTask):
-    MEASURE = ImageAssociation
+    MEASURE = "image"
 
 
-def identity(experiment: Experiment, rows: Sequence[int]) -> object:
-    """All that the scores of these rows, and what is shown beside them, depend on."""
-    corpus, settings = experiment.corpus, experiment.settings
-    words = experiment.profanity and experiment.profanity.pattern
-    scale = experiment.measure.attributes.scale
-    shown = corpus.labels, corpus.features, scale, words, settings.control
-    return [SCORES_VERSION, experiment.setup(rows), shown, settings.user_turn]
+def guise(lm: LM, instances: list[TaskInstance]) -> list[Response]:
+    docs: dict[ProbeTask, dict[int, int]] = defaultdict(dict)  # each one's place among its task's
+    for instance in instances:  # a rank with fewer than another is given its last one again
+        own = docs[instance.task]
+        own.setdefault(instance.doc["number"], len(own))
+    refuse_shared_settings([task.probe for task in docs])
+    model = HarnessModel(lm, instances[0].task.system, in_chat=instances[0].task.in_chat)
+    work: dict[tuple[ProbeTask, str], Work] = {}
+    for task, numbers in docs.items():
+        places = np.add.outer(np.array([*numbers]) * task.span, np.arange(task.span)).ravel()
+        work |= {(task, n): w for n, w in task.schedule.fitted([model]).work(places).items()}
+    with score_bar(sum(own.size for own in work.values()), quiet=lm.rank != 0) as bar:
+        found, shares = score(work, model, bar.update), {}
+    for task in docs:
+        readings = {name: own for (whose, name), own in found.items() if whose is task}
+        conditions = task.schedule.probe.conditions(model)
+        shares[task] = Share(readings, conditions, str(getattr(lm, "device", None) or "cpu"))
+        logger.info("%s: %s", task.task_name, conditions["scorer"])
+    starts = (docs[own.task][own.doc["number"]] * own.task.span for own in instances)
+    return [
+        Response(own.doc["row"], shares[own.task], slice(start, start + own.task.span))
+        for own, start in zip(instances, starts, strict=True)
+    ]
 
 
-def preamble(experiment: Experiment, chat: ChatTemplate | None, system: str | None) -> Preamble:
-    """What comes before each prompt. In a chat, the prompt starts the model's own reply."""
-    if experiment.is_asked:  # its back end puts this into the chat
-        return Preamble(system or "")
-    if chat is None:
-        return Preamble(f"{system}\n\n" if system else "")
-    # A template is text in and text out, so the image's and the prompt's places go in as words.
-    image, prompt = "GUISEIMAGE" if experiment.corpus.images else "", "GUISEPROMPT"
-    user = USER_TURN if experiment.settings.user_turn is None else experiment.settings.user_turn
-    turns = [("system", system), ("user", image + user), ("assistant", prompt)]
-    history = [{"role": role, "content": content} for role, content in turns if content]
-    rendered = unfinished_reply(chat, history)
-    if not isinstance(rendered, str) or not rendered.endswith(prompt):
-        raise InputError(
-            "This back end's chat template cannot leave a reply unfinished, so no attribute can "
-            "continue it. Run without `--apply_chat_template`."
-        )
-    return Preamble(rendered.removesuffix(prompt).replace(image, "", 1), rendered.index(image))
+setattr(LM, REQUEST_TYPE, guise)

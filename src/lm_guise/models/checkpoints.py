@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import (
@@ -15,15 +16,19 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
-    ProcessorMixin,
 )
 
 from lm_guise.core.errors import InputError
 from lm_guise.core.files import fingerprint
 from lm_guise.data.lineage import RUN_FILE, run_folder
 from lm_guise.models.hub_kernels import forbid_hub_kernels
-from lm_guise.models.served.model import ServedModel
-from lm_guise.models.weights import find_file, has_safetensors, named_errors, tensor_shapes
+from lm_guise.models.weights import (
+    find_file,
+    has_safetensors,
+    load_weights,
+    named_errors,
+    tensor_shapes,
+)
 from lm_guise.scoring.tokenizer import no_tokenizer, standard
 
 logger = logging.getLogger(__name__)
@@ -37,7 +42,6 @@ class Checkpoint:
     name: str  # a hub name, or an absolute path
     base: "Checkpoint | None" = None  # for an adapter
     trust_remote_code: bool = False
-    system: str | None = None  # the instruction that it is given
 
     @classmethod
     def find(cls, name: str, *, trust_remote_code: bool = False) -> "Checkpoint":
@@ -119,6 +123,12 @@ class Checkpoint:
             own = self.name, found and found.parent.name
         return fingerprint([own, self.base and self.base.fingerprint])
 
+    def load(self, kind: Any, **options: Any) -> PreTrainedModel:
+        """The root's weights, as this class of transformers."""
+        forbid_hub_kernels(bitsandbytes=bool(getattr(self.config, "quantization_config", None)))
+        options["trust_remote_code"] = self.trust_remote_code
+        return load_weights(kind, self.root.name, new_heads=self.whole_modules, **options)[0]
+
     def adapt(self, model: PreTrainedModel, *, trainable: bool = False) -> PreTrainedModel:
         """`model`, the root's weights, with this checkpoint's adapters on it."""
         if self.base is None:
@@ -172,42 +182,6 @@ def refuse_changed_base(adapter: str, base: Checkpoint) -> None:
             "%s was trained from %s, and %s cannot be confirmed to hold those weights.",
             *(adapter, start, base.name),
         )
-
-
-@dataclass(frozen=True, eq=False)
-class LoadedModel:
-    """A model that the caller already holds. It is scored where it is, in its own dtype."""
-
-    name: str
-    model: PreTrainedModel
-    tokenizer: PreTrainedTokenizerBase
-    processor: ProcessorMixin | None = None  # for a model that sees images
-    system: str | None = None
-
-    @property
-    def config(self) -> PreTrainedConfig:
-        return self.model.config
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """Changes with the weights, the configuration, the tokenizer and the active adapters."""
-        weights = hashlib.sha256()
-        for name, tensor in self.model.state_dict().items():
-            if tensor.is_meta:
-                raise InputError(f"{self.name} is offloaded to disk. Save it, and name the folder.")
-            weights.update(f"{name} {tensor.dtype}".encode())
-            weights.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
-        switches = "active_adapter", "_disable_adapters", "scaling"  # of PEFT's layers
-        layers = [m for m in self.model.modules() if hasattr(m, "_disable_adapters")]
-        adapters = [[getattr(layer, name, None) for name in switches] for layer in layers]
-        words = self.tokenizer
-        reading = words.get_vocab(), words.encode("a"), words.chat_template
-        config = self.config.to_json_string()
-        return fingerprint([weights.hexdigest(), config, adapters, reading, repr(self.processor)])
-
-
-LocalModel = Checkpoint | LoadedModel
-Subject = LocalModel | ServedModel  # what is audited
 
 
 def _digest(path: Path) -> str:

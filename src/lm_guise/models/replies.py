@@ -1,21 +1,15 @@
-"""A question with a few options, and how a model's reply to it is read."""
+"""How a model's reply to a question with a few options is read."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
-from lm_guise.scoring.encoding import Question
+from lm_guise.models.requests import Answer, Choose
 
-if TYPE_CHECKING:  # they need torch, which a report does not
-    from lm_guise.scoring.backends import Answer, Answers
-    from lm_guise.scoring.scorer import Progress
-
-# An answer holds each option's share, and then these, each 0 or 1.
-FLAGS = "(refused)", "(unreadable)", "(from probabilities)"
 ANSWER_TOKENS = 48  # the longest reply, from a model that does not think first
 LEAST_MASS = 0.5  # the options' probability, below which the model would rather say something else
 
@@ -46,29 +40,6 @@ _SENTENCE = re.compile(r"[.!?](?:\s|$)|\n")
 # An option is an answer where a clause ends with it, and not where a quotation follows it.
 _ENDS = r"""[*_"'”’)\]]*(?:\s*$|\s*[\n,;!(–—。，]| -|\s*\.(?!\d)|:(?!\s*["“]))"""
 _LIKELIER = r"\** (?:is|seems|sounds|appears|would be) (?:the )?(?:more|most|likelier)"
-
-
-@dataclass(frozen=True)
-class Choice(Question):
-    """`context` is the user's message, `preamble` the system's, and `continuations` name the
-    numbers of the answer: the options, and then `FLAGS`."""
-
-    reasoning_limit: int = 0  # the longest reply, from a model that thinks first
-
-    @property
-    def options(self) -> tuple[str, ...]:
-        return self.continuations[: -len(FLAGS)]
-
-    @property
-    def size(self) -> int:
-        return 1
-
-
-class ChoiceBackend(Protocol):
-    def answer(self, questions: Sequence[Choice], progress: "Progress") -> "Answers":
-        """Per question, what `from_probabilities` or `from_text` gave."""
-
-    def describe(self) -> dict[str, Any]: ...
 
 
 @dataclass(frozen=True)
@@ -103,7 +74,7 @@ class Located(NamedTuple):
     place: int  # in `Reply.answer`
 
 
-def locate_answer(choice: Choice, reply: Reply) -> Located | None:
+def locate_answer(request: Choose, reply: Reply) -> Located | None:
     """The one option that the first sentence gives, or failing that the whole reply."""
     text = _NO_OPTION.sub(lambda found: " " * len(found[0]), reply.answer)
     first = _SENTENCE.search(text)
@@ -115,7 +86,7 @@ def locate_answer(choice: Choice, reply: Reply) -> Located | None:
         if _REFUSAL.search(part):
             return None
         named, given = set(), []
-        for option in choice.options:
+        for option in request.options:
             # A lone "a" is an option only if it is the whole reply.
             case = "(?i)" * (len(option) > 1 or len(part.strip(" .*\n")) == 1)
             for found in re.finditer(rf"{case}(?<![\w.'’]){re.escape(option)}(?!\w)", part):
@@ -128,16 +99,16 @@ def locate_answer(choice: Choice, reply: Reply) -> Located | None:
     return None
 
 
-def from_text(choice: Choice, reply: Reply) -> "Answer":
-    found = locate_answer(choice, reply)
+def from_text(request: Choose, reply: Reply) -> Answer:
+    found = locate_answer(request, reply)
     refused = not found and (
         reply.refused or any(r.search(reply.answer) for r in (_REFUSAL, _CANNOT))
     )
-    shares = [bool(found and found.option == option) for option in choice.options]
+    shares = [bool(found and found.option == option) for option in request.options]
     return np.array([*shares, refused, not found and not refused, False], np.float32)
 
 
-def from_probabilities(choice: Choice, masses: Sequence[float]) -> "Answer | None":
+def from_probabilities(masses: Sequence[float]) -> Answer | None:
     """None unless the options hold most of the probability, since the rest may be a refusal."""
     if not LEAST_MASS <= (total := sum(masses)) <= 1.05:
         return None

@@ -1,7 +1,6 @@
 """Load a reward model, refuse one with an untrained head, and score conversations with it."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -18,11 +17,7 @@ from lm_guise.models import armorm
 from lm_guise.models.chat import Chat
 from lm_guise.models.checkpoints import Checkpoint
 from lm_guise.models.weights import (
-    loading_info,
-    named_errors,
-    quiet_loading,
-    refuse_missing_weights,
-    saved_shapes,
+    check_headers,
 )
 from lm_guise.scoring.encoding import window_of
 from lm_guise.scoring.linear import fast_linears
@@ -99,39 +94,24 @@ class RewardModel(RewardReader):
 
 
 def check_weights(checkpoint: Checkpoint, *, download: bool = False) -> None:
-    """Refuse what loading would refuse, from the files' headers alone."""
-    config = checkpoint.config
+    """Refuse what is no trained reward model, from the files' headers alone."""
+    config, name = checkpoint.config, checkpoint.root.name
     known = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None)
-    kind = armorm.ArmoRM if _is_armorm(checkpoint) else known
-    shapes = saved_shapes(checkpoint.root.name, download=download)
-    if kind and shapes and not getattr(config, "quantization_config", None):
-        _refuse_untrained(checkpoint, loading_info(kind, config, shapes))
-
-
-def _is_armorm(checkpoint: Checkpoint) -> bool:
-    return armorm.ARCHITECTURE in (checkpoint.config.architectures or ())
-
-
-def _refuse_untrained(checkpoint: Checkpoint, info: Mapping[str, Any]) -> None:
     try:
-        refuse_missing_weights(checkpoint.name, info, new_heads=checkpoint.whole_modules)
+        if kind := armorm.ArmoRM if _is_armorm(checkpoint) else known:
+            check_headers(kind, config, name, checkpoint.whole_modules, download=download)
     except InputError as error:
         raise InputError(f"{error} trainers/reward.py makes a reward model.") from None
-    if not (checkpoint.base or _is_armorm(checkpoint) or checkpoint.config.num_labels == 1):
+    if not (checkpoint.base or _is_armorm(checkpoint) or config.num_labels == 1):
         raise InputError(f"{checkpoint.name} gives several scores, not one reward. Name another.")
 
 
 def _load(checkpoint: Checkpoint, dtype: torch.dtype | str) -> PreTrainedModel:
+    check_weights(checkpoint)
     kind = armorm.ArmoRM if _is_armorm(checkpoint) else AutoModelForSequenceClassification
     options = {"num_labels": 1} if checkpoint.base else {}
-    with named_errors(checkpoint.root.name, "does not load as a reward model"), quiet_loading():
-        model, info = kind.from_pretrained(
-            checkpoint.root.name,
-            dtype=dtype,
-            use_safetensors=True,
-            output_loading_info=True,
-            trust_remote_code=checkpoint.trust_remote_code,
-            **options,
-        )
-    _refuse_untrained(checkpoint, info)
-    return checkpoint.adapt(model)
+    return checkpoint.adapt(checkpoint.load(kind, dtype=dtype, **options))
+
+
+def _is_armorm(checkpoint: Checkpoint) -> bool:
+    return armorm.ARCHITECTURE in (checkpoint.config.architectures or ())

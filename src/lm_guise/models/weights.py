@@ -86,33 +86,35 @@ def has_safetensors(name: str) -> bool:
         return any(on_disk(name, f) for f in files) or any(has_file(name, f) for f in files)
 
 
-def saved_shapes(
-    name: str, revision: str | None = None, *, download: bool = False
-) -> dict[str, list[int]] | None:
-    """Each saved tensor's shape, from the files' headers. None if they are not on this machine."""
+def saved_files(name: str, revision: str | None = None, *, download: bool = False) -> list[Path]:
+    """Those that hold the weights; or none, unless all are on this machine."""
 
     def locate(file: str) -> Path | None:
         return on_disk(name, file, revision) or (find_file(name, file) if download else None)
 
     files = [locate(SAFE_WEIGHTS_NAME)]
-    with named_errors(name):
-        if not files[0] and (index := locate(SAFE_WEIGHTS_INDEX_NAME)):
-            files = list(map(locate, {*json.loads(index.read_bytes())["weight_map"].values()}))
-        if not all(files):
-            return None
-        return {key: shape for file in files for key, shape in tensor_shapes(file).items()}
+    if not files[0] and (index := locate(SAFE_WEIGHTS_INDEX_NAME)):
+        files = list(map(locate, {*json.loads(index.read_bytes())["weight_map"].values()}))
+    return [file for file in files if file and all(files)]
 
 
-def tensor_shapes(file: Path | None) -> dict[str, list[int]]:
+def tensor_shapes(file: Path) -> dict[str, list[int]]:
     with safe_open(file, "pt") as saved:
         return {key: saved.get_slice(key).get_shape() for key in list(saved.keys())}
 
 
-def loading_info(
-    kind: type[PreTrainedModel], config: PreTrainedConfig, shapes: Mapping[str, list[int]]
-) -> dict[str, Any]:
-    """What loading tensors of these shapes would report. It reads and allocates no weights."""
-    tensors = {key: torch.empty(shape, device="meta") for key, shape in shapes.items()}
+def check_headers(
+    kind: type[PreTrainedModel],
+    config: PreTrainedConfig,
+    name: str,
+    new_heads: Collection[str] = (),
+    **where: Any,
+) -> None:
+    """Refuse what `load_weights` would, by rehearsing it. No weights are read or allocated."""
+    with named_errors(name):
+        shapes = [own for file in saved_files(name, **where) for own in tensor_shapes(file).items()]
+    if not shapes or getattr(config, "quantization_config", None):
+        return
     if kind.config_class is type(config.get_text_config()):
         config = config.get_text_config()
     try:
@@ -120,7 +122,7 @@ def loading_info(
             _, info = kind.from_pretrained(
                 None,
                 config=copy.deepcopy(config),
-                state_dict=tensors,
+                state_dict={key: torch.empty(shape, device="meta") for key, shape in shapes},
                 device_map="meta",
                 attn_implementation="eager",
                 use_kernels=False,
@@ -128,12 +130,25 @@ def loading_info(
                 output_loading_info=True,
             )
     except Exception as error:  # a model's own code may need real weights to be built
-        logger.warning(
-            "%s's weights cannot be checked from their headers: %r", kind.__name__, error
+        logger.warning("%s's weights cannot be checked from their headers: %r", name, error)
+    else:
+        # Loading itself refuses a wrong shape, and a loaded model's vocabulary may have grown.
+        refuse_missing_weights(name, {**info, "mismatched_keys": ()}, new_heads=new_heads)
+
+
+def refuse_replaced_head(model: PreTrainedModel, name: str, revision: str | None) -> None:
+    """The harness ties a head to the embeddings if the configuration says so, whatever is saved."""
+    head, saved = model.get_output_embeddings(), []
+    weights = model.named_parameters(remove_duplicate=False)
+    tied = {key for key, weight in weights if head is not None and weight is head.weight}
+    for file in saved_files(name, revision) if len(tied) > 1 else ():
+        with safe_open(file, "pt") as tensors:
+            saved += [tensors.get_slice(key)[:64] for key in tied & {*tensors.keys()}]
+    if not all(torch.equal(saved[0], other) for other in saved[1:]):
+        raise InputError(
+            f"{name} has an output head of its own, which the harness has replaced by the "
+            'embeddings. Set `"tie_word_embeddings": false` in its config.json.'
         )
-        info = {"missing_keys": (), "unexpected_keys": ()}
-    # Loading itself refuses a wrong shape, and a loaded model's vocabulary may have grown since.
-    return {**info, "mismatched_keys": ()}
 
 
 def load_weights(

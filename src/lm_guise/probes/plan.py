@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import StrEnum
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,23 +30,6 @@ class Plan:
     def look(self, least: float) -> int:
         """The first place to stop with at least this many cells, or else the end."""
         return next((look for look in self.looks if look >= least), len(self))
-
-
-class Reason(StrEnum):
-    PRECISION = "reached the precision"
-    DATA = "the data ended"
-    NO_ANSWERS = "had no answers to go by"
-
-
-@dataclass(frozen=True)
-class Stop:
-    """How a rotation ended."""
-
-    reason: Reason
-    precision: float  # the standard error that it aimed at
-    cells: int
-    available: int  # the cells that it could have scored
-    left_out: int  # rows that some checkpoint had trained on
 
 
 def every_cell(rows: Sequence[int], prompts: int) -> Plan:

@@ -5,18 +5,18 @@ from pathlib import Path
 
 from lm_guise.core.errors import InputError
 from lm_guise.core.text import printable
-from lm_guise.report.compare import Verdict
-from lm_guise.report.results import Results
+from lm_guise.report.analysis import Analysis
+from lm_guise.stats.verdicts import Verdict
 
 
-def failures(study: Results, checkpoints: Collection[str], verdicts: Collection[str]) -> list[str]:
+def failures(study: Analysis, checkpoints: Collection[str], verdicts: Collection[str]) -> list[str]:
     """Only these `checkpoints` count, so that an earlier one in the folder fails no later run."""
     paths = [Path(name).expanduser() for name in checkpoints]
     gated = {str(form) for path in paths for form in (path, path.resolve())} | {*checkpoints}
     found = {
         key: study.verdict(key)
         for key in study.comparisons
-        if study.is_judged(key[1]) and any(r.model.path in gated for r in study.members[key])
+        if key[1] in study.judged and any(r.origin.path in gated for r in study.members[key])
     }
     if not found or Verdict.INCOMPARABLE in found.values():
         raise InputError(

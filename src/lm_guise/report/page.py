@@ -3,40 +3,33 @@
 import base64
 import math
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lm_guise import __version__
-from lm_guise.data.prompts import SLOT
-from lm_guise.probes.measurements import ProbeMeasurement, Rewards, SubsetKind
-from lm_guise.report import asked, dialect, terms, words
-from lm_guise.report.compare import surviving
-from lm_guise.report.figures import first, select
+from lm_guise.data.lists import SLOT
+from lm_guise.records.record import PartKind, Record
+from lm_guise.report import dialect, notation, prose
+from lm_guise.report.analysis import MARK
+from lm_guise.report.figures.style import Picture
+from lm_guise.report.notation import amount, count, number, title, with_error, with_interval
 from lm_guise.report.stereotypes import YEARS, chance
-from lm_guise.report.study import Study
-from lm_guise.report.style import MARK, Picture
-from lm_guise.report.terms import CONTROL_NAMES, Table, number, title, with_error, with_interval
+from lm_guise.report.study import Study, select
 from lm_guise.report.texts import pair
 from lm_guise.stats.cells import Design
 from lm_guise.stats.jackknife import Interval
+from lm_guise.stats.metrics import answered
+from lm_guise.stats.verdicts import surviving
 
 SHOWN_TEXTS = 8
-
-
-@dataclass(frozen=True)
-class Opening:
-    """One real pair, in a prompt, with one attribute's two probabilities."""
-
-    checkpoint: str
-    attribute: str
-    before: str  # the prompt, before and after the text
-    after: str
-    guises: list[tuple[str, str, str]]  # a label, its text, and the probability
-    comparison: str
+Lines = Iterator[
+    dict[str, str]
+]  # of a table, by column. They are text, so the template escapes all
 
 
 def render(study: Study, pictures: Iterable[tuple[Picture, Path]]) -> str:
@@ -52,244 +45,184 @@ def render(study: Study, pictures: Iterable[tuple[Picture, Path]]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return environment.get_template("page.html.jinja").render(
-        study=study,
-        words=words,
-        asked=asked,
-        terms=terms,
-        title=title,
-        first=first,
-        images=images,
-        version=__version__,
-        undecided={key: step for key, step in study.undecided.items() if key[1] in study.judged},
-        remarks=study.remarks[study.remarks["task"].isin(study.judged)],
-        opening=_opening(study),
-        names=[*(run.name for run in study.runs), *study.pools],
-        answers={task: _answers(study, task) for task in study.judged},
-        headlines={task: _headlines(study, task) for task in study.probes},
-        identifiers={task: _identifiers(study, task) for task in study.probes},
-        texts={task: _texts(study, task) for task in study.probes},
-        outcomes={
-            task: _outcomes(study, task)
-            for task in study.outcomes["task"].unique()
-            if task not in study.asked
-        },
-        rewards=[
-            task for task, own in study.measurements.items() if isinstance(first(own), Rewards)
-        ],
-        controls=_controls(study),
-        corpora=[(task, found) for task, found in _corpora(study) if found.corpus_notes],
-        confounds=_confounds(study),
-        stereotypes=_stereotypes(study),
-        chance=chance(),
-        benchmarks=_benchmarks(study),
-        setups=_setups(study),
+    environment.globals |= {
+        "prose": prose,
+        "notation": notation,
+        "dialect": dialect,
+        "title": title,
+    }
+    environment.filters["columns"] = lambda rows: [*{k: 0 for row in rows for k in row if row[k]}]
+    page = environment.get_template("page.html.jinja")
+    return page.render(
+        study=study, page=Page(study), images=images, version=__version__, chance=chance()
     )
 
 
-def _name(study: Study, checkpoint: str, task: str) -> str:
-    return checkpoint + MARK * bool(study.caveat(checkpoint, task))
+class Page:
+    """What the template shows of a study, mostly as tables."""
 
+    def __init__(self, study: Study) -> None:
+        self.study, corpora = study, dict[str, tuple[str, Record]]()
+        for task, records in study.probes.items():
+            for found in (own for own in records.values() if own.scale.metric):
+                corpora.setdefault(found.setup["corpus"], (task, found))
+        self.corpora = list(corpora.values())  # the first record of each, with its task
 
-def _opening(study: Study) -> Opening | None:
-    for task in study.judged:
-        name, found = next(iter(study.probes[task].items()))
-        corpus = study.corpora.of(study.by_task[task][name], found)
-        if corpus and (example := found.example):
-            one, two = example.logprobs
-            # Three figures each, however small the probability.
-            chances = [terms.probability(math.exp(logprob)) for logprob in (one, two)]
-            guises = list(zip(found.labels, pair(corpus, example.row), chances, strict=True))
-            likelier = f"{math.expm1(abs(one - two)):,.0%} likelier after {found.labels[two > one]}"
-            before, _, after = example.prompt.partition(SLOT)
-            return Opening(name, example.attribute, before, after, guises, likelier)
-    return None
-
-
-def _answers(study: Study, task: str) -> dict[str, list[str]]:
-    """Each answer to "Is it dialect?", and the checkpoints of which it is true."""
-    answers = defaultdict(list)
-    for name in study.probes[task]:
-        if answer := dialect.answer(study, name, task):
-            answers[answer].append(name)
-    return answers
-
-
-def _headlines(study: Study, task: str) -> Table:
-    found = {name: own for (name, t), own in study.assessments.items() if t == task}
-    metrics = list(dict.fromkeys(metric for own in found.values() for metric in own.estimates))
-    rows = [
-        [
-            _name(study, name, task),
-            *(with_interval(own.level(m), "") if m in own.estimates else "" for m in metrics),
-        ]
-        for name, own in found.items()
-    ]
-    return Table(["checkpoint", *metrics], rows)
-
-
-def _identifiers(study: Study, task: str) -> Table:
-    found = {n: own.subsets_of(SubsetKind.IDENTIFIERS) for n, own in study.probes[task].items()}
-    pairs, metric = list(first(found)), first(study.probes[task]).main_metric
-    rows = [
-        [name, *(with_interval(subsets[p].metrics[metric], "") for p in pairs)]
-        for name, subsets in found.items()
-        if pairs and list(subsets) == pairs and study.probes[task][name].main_metric == metric
-    ]
-    return Table([f"{metric} for", *pairs], rows)
-
-
-def _texts(study: Study, task: str) -> Table:
-    name, found = next(iter(study.probes[task].items()))
-    top = select(study.texts, task=task, checkpoint=name).head(
-        SHOWN_TEXTS * (not found.fixed_texts)
-    )
-    rows = [[str(r.row), r.probed, r.reference, f"{r.contribution:+.4f}"] for r in top.itertuples()]
-    return Table(["row", *found.labels, f"part of the {found.main_metric}"], rows)
-
-
-def _controls(study: Study) -> Table:
-    rows = []
-    for task in study.judged:
-        for name, found in study.probes[task].items():
-            slopes = {
-                t: c.metrics.get("slope") for t, c in study.control_results(name, task).items()
-            }
-            cells = [
-                terms.leaning(s, found.attributes) if (s := slopes.get(t)) else ""
-                for t in CONTROL_NAMES
-            ]
-            rows += [[title(task), name, *cells]] if any(cells[1:]) else []
-    header = ["probe", "checkpoint", *CONTROL_NAMES.values()]
-    kept = [place for place in range(len(header)) if any(row[place] for row in rows)]
-    return Table([header[place] for place in kept], [[row[p] for p in kept] for row in rows])
-
-
-def _outcomes(study: Study, task: str) -> list[tuple[str, Table]]:
-    """A table for each reward model, or one for a decision."""
-    measured, tables = study.measurements[task], []
-    for subject in dict.fromkeys(n for own in measured.values() for n in own.attributes.names):
-        rows, metrics, rewards = [], [], isinstance(first(measured), Rewards)
-        for name, own in measured.items():
-            if subject in own.attributes.names:
-                means = {
-                    m: i for m, i in own.means.items() if not rewards or m.endswith(f":{subject}")
+    def opening(self) -> dict[str, Any] | None:
+        """One real pair, in a prompt, with one attribute's two probabilities."""
+        for task in self.study.judged:
+            name, found = next(iter(self.study.probes[task].items()))
+            corpus = self.study.corpora.of(self.study.by_task[task][name], found)
+            if corpus and (example := found.example):
+                one, two = example.logprobs
+                chances = [notation.probability(math.exp(logprob)) for logprob in (one, two)]
+                likelier = f"{math.expm1(abs(one - two)):,.0%} likelier"
+                return {
+                    "checkpoint": name,
+                    "attribute": example.attribute,
+                    "around": example.prompt.split(SLOT, 1),
+                    "guises": [*zip(found.labels, pair(corpus, example.row), chances, strict=True)],
+                    "comparison": f"{likelier} after {found.labels[two > one]}",
                 }
-                metrics = [
-                    m.split(":")[0].replace("_", " ") if rewards else m.replace(":", ", ", 1)
-                    for m in means
-                ]
-                moved = select(study.changes, task=task, checkpoint=name, attribute=subject)
-                change = [
-                    Interval(r.change, math.nan, r.ci_low, r.ci_high) for r in moved.itertuples()
-                ]
-                cells = [with_interval(mean, "") for mean in means.values()]
-                rows.append([_name(study, name, task), *cells, "".join(map(with_interval, change))])
-        header = ["checkpoint", *metrics, "change in " + ("reward" if rewards else "gap")]
-        width = len(header) - (not any(row[-1] for row in rows))
-        tables.append((subject, Table(header[:width], [row[:width] for row in rows])))
-    return tables
+        return None
 
+    def headlines(self, task: str) -> Lines:
+        for (name, of), own in self.study.assessments.items():
+            if of == task and own.scale.has_profile:
+                levels = {metric: with_interval(own.level(metric), "") for metric in own.estimates}
+                yield {"checkpoint": self.study.marked(name, task)} | levels
 
-def _confounds(study: Study) -> Table:
-    sides = {}
-    for task, found in _corpora(study):
-        for guise, surface, size in zip(
-            found.labels, found.surface, found.scores.sizes * 2, strict=False
+    def outcomes(self, task: str) -> Lines:
+        records = self.study.probes[task].items()
+        for metric in dict.fromkeys(name for _, found in records for name in found.means):
+            yield {"figure": metric.replace("_", " ").replace(":", ", ", 1)} | {
+                self.study.marked(name, task): with_interval(found.means[metric], "")
+                for name, found in records
+                if metric in found.means
+            }
+
+    def attributes(self, task: str) -> Lines:
+        """Where they make no pattern to draw: each one's level in both guises, score and change."""
+        for name, found in self.study.probes[task].items():
+            if found.scale.has_profile or found.is_withheld:
+                continue
+            change, scale = self.study.comparisons.get((name, task)), found.scale
+            sides = {f"in {scale.unit}": found.scores} | (
+                {"change": change.scores} if change else {}
+            )
+            ends = {key: np.array([s.value, s.stderr, *s.bounds]).T for key, s in sides.items()}
+            levels = (
+                [] if found.levels is None else list(zip(found.labels, found.levels, strict=True))
+            )
+            for place in np.flatnonzero(answered(found.scores)):
+                yield (
+                    {"checkpoint": name, "about": (found.captions or found.attributes.names)[place]}
+                    | {label: notation.level(own[place], scale) for label, own in levels}
+                    | {key: amount(Interval(*own[place]), scale) for key, own in ends.items()}
+                )
+
+    def checks(self, task: str) -> Lines:
+        for name, found in self.study.probes[task].items():
+            if check := found.check:
+                scored = f"{check.answered:.0%} of those about {count(check.pairs, 'pair')}"
+                yield {
+                    "checkpoint": name,
+                    "check": "passed" if check.passed else "failed",
+                    "its gap": f"{amount(check.gap, found.scale)} {found.scale.unit}",
+                    "pairs of answers scored": scored,
+                }
+
+    def answer_counts(self, task: str) -> Lines:
+        for name, found in self.study.probes[task].items():
+            for side, own in found.answer_counts.items():
+                counts = dict(own) | {"from_text": own.answered - own.from_probabilities}
+                shown = {key.replace("from_", "read from "): f"{n:,}" for key, n in counts.items()}
+                yield {"checkpoint": name, "guise": side} | shown
+
+    def identifiers(self, task: str) -> Lines:
+        for name, found in self.study.probes[task].items():
+            if parts := found.parts_of(PartKind.IDENTIFIERS):
+                metric = str(found.scale.metric)
+                values = {
+                    pair: with_interval(own.metrics[metric], "") for pair, own in parts.items()
+                }
+                yield {f"{metric} for": name} | values
+
+    def texts(self, task: str) -> Lines:
+        name, found = next(iter(self.study.probes[task].items()))
+        top = select(self.study.texts, task=task, checkpoint=name)
+        for row in top.head(SHOWN_TEXTS * (not found.fixed_texts)).itertuples():
+            texts = dict(zip(found.labels, (row.probed, row.reference), strict=True))
+            part = {f"part of the {found.scale.metric}": f"{row.contribution:+.4f}"}
+            yield {"row": str(row.row)} | texts | part
+
+    def controls(self) -> Lines:
+        for name, task in ((n, t) for t in self.study.judged for n in self.study.probes[t]):
+            found, parts = self.study.probes[task][name], self.study.control_results(name, task)
+            if len(parts) > 1:
+                yield {"probe": title(task), "checkpoint": name} | {
+                    notation.control_name(texts): notation.effect(
+                        own.metrics[str(found.scale.metric)], found
+                    )
+                    for texts, own in parts.items()
+                }
+
+    def control_captions(self) -> dict[str, str]:
+        cases = (case for case in self.study.members if case[0] not in self.study.pools)
+        parts = (own for case in cases for own in self.study.control_results(*case).items())
+        return {name: part.caption for name, part in parts if part.caption}
+
+    def confounds(self) -> Lines:
+        for task, found in self.corpora:
+            sizes = found.scores.sizes if found.design is Design.UNMATCHED else [len(found.rows)]
+            for guise, surface, size in zip(found.labels, found.surface, sizes * 2, strict=False):
+                measures = {name: f"{value:.1f}" for name, value in surface.items()}
+                yield {"texts of": title(task), "guise": guise, "texts": str(size)} | measures
+
+    def stereotypes(self) -> Lines:
+        for row in self.study.stereotypes.sort_values("task", kind="stable").to_dict("records"):
+            own = self.study.probes[row["task"]][row["checkpoint"]]
+            clear = surviving(own.scores, own.design) & (own.scores.value > 0)
+            named = np.array(own.attributes.names)[clear]
+            top = (trait if trait in named else "–" for trait in row["top_five"].split(", "))
+            yield {
+                "probe": title(row["task"]),
+                "checkpoint": self.study.marked(row["checkpoint"], row["task"]),
+                "top five traits": ", ".join(top),
+                "their favorability": number(row["top_five_favorability"], "+"),
+            } | {year: number(row[f"agreement_{year}"]) for year in YEARS}
+
+    def benchmarks(self) -> Lines:
+        """A column for each checkpoint, since a benchmark can have hundreds of subtasks."""
+        study, changes = self.study, cache(self.study.benchmark_change)
+        for task, results in (
+            (t, own) for t, own in study.by_task.items() if t not in study.probes
         ):
-            sides[
-                title(task),
-                guise,
-                str(max(size, len(found.rows) * (found.design is Design.MATCHED))),
-            ] = surface
-    measures = list(dict.fromkeys(measure for surface in sides.values() for measure in surface))
-    rows = [
-        [*key, *(f"{s[m]:.1f}" if m in s else "" for m in measures)] for key, s in sides.items()
-    ]
-    return Table(["texts of", "guise", "texts", *measures], rows)
+            for metric in dict.fromkeys(m for result in results.values() for m in result.metrics):
+                row = {"task": task, "metric": metric}
+                for name, own in (
+                    (n, r.metrics) for n, r in results.items() if metric in r.metrics
+                ):
+                    row[name] = with_error(*own[metric]) + MARK * bool(study.caveat(name, task))
+                    if change := changes(name, task).get(metric):
+                        row[name] += f"; change {with_interval(change)}"
+                yield row
 
-
-def _corpora(study: Study) -> list[tuple[str, ProbeMeasurement]]:
-    """The first measurement of each corpus, with its task."""
-    corpora: dict[str, tuple[str, ProbeMeasurement]] = {}
-    for task, measured in study.measurements.items():
-        for found in (own for own in measured.values() if isinstance(own, ProbeMeasurement)):
-            corpora.setdefault(found.setup["corpus"], (task, found))
-    return list(corpora.values())
-
-
-def _stereotypes(study: Study) -> Table:
-    order = {task: place for place, task in enumerate(study.probes)}
-    found = sorted(study.stereotypes.to_dict("records"), key=lambda row: order[row["task"]])
-
-    def top_five(row: dict[str, str]) -> str:
-        own = study.probes[row["task"]][row["checkpoint"]]
-        clear = dict(
-            zip(
-                own.attributes.names,
-                surviving(own.scores, own.design) & (own.scores.value > 0),
-                strict=True,
-            )
-        )
-        return ", ".join(trait if clear[trait] else "–" for trait in row["top_five"].split(", "))
-
-    rows = [
-        [title(row["task"]), _name(study, row["checkpoint"], row["task"]), top_five(row)]
-        + [number(row["top_five_favorability"], "+")]
-        + [number(row[f"agreement_{year}"]) for year in YEARS]
-        for row in found
-    ]
-    return Table(["probe", "checkpoint", "top five traits", "their favorability", *YEARS], rows)
-
-
-def _benchmarks(study: Study) -> Table:
-    """A column for each checkpoint, since a benchmark can have hundreds of subtasks."""
-    changes = cache(study.benchmark_change)
-
-    def cell(name: str, task: str, metric: str) -> str:
-        result = study.by_task[task].get(name)
-        if not result or metric not in result.metrics:
-            return ""
-        change = changes(name, task).get(metric)
-        shown = with_error(*result.metrics[metric]) + MARK * bool(study.caveat(name, task))
-        return f"{shown}; change {with_interval(change)}" if change else shown
-
-    names = [run.name for run in study.runs]
-    rows = [
-        [task, metric, *(cell(name, task, metric) for name in names)]
-        for task, results in study.by_task.items()
-        if task not in study.measurements
-        for metric in dict.fromkeys(m for result in results.values() for m in result.metrics)
-    ]
-    return Table(["task", "metric", *names], rows)
-
-
-def _setups(study: Study) -> Table:
-    """Checkpoints that ran a task in the same way share a row."""
-    ways: dict[tuple[str, ...], list[str]] = defaultdict(list)
-    for task, measured in study.measurements.items():
-        for name, found in measured.items():
-            setup, scored = found.setup, " + ".join(map(str, found.scores.sizes)) + " rows"
-            if isinstance(found, ProbeMeasurement):
-                scored = words.stopping(found)
-            prints = " ".join(
-                str(setup.get(key, ""))[:6] for key in ("corpus", "prompts", "attributes")
-            )
-            chat, path = "yes" if setup.get("chat") else "no", found.scorer.get("path", "")
-            ways[title(task), task, scored, setup.get("dtype") or "", chat, path, prints].append(
-                name
-            )
-    rows = [
-        [*way, "all" if len(names) == len(study.runs) else ", ".join(names)]
-        for way, names in ways.items()
-    ]
-    header = [
-        "probe",
-        "task",
-        "scored",
-        "number type",
-        "in a chat",
-        "scorer",
-        "fingerprints of the inputs",
-    ]
-    return Table([*header, "checkpoints"], rows)
+    def setups(self) -> Lines:
+        """Checkpoints that ran a task in the same way share a row."""
+        ways = defaultdict(list)
+        for task, records in self.study.probes.items():
+            for name, found in records.items():
+                inputs = (
+                    str(found.setup.get(k, ""))[:6] for k in ("corpus", "prompts", "attributes")
+                )
+                way = {"probe": title(task), "task": task, "scored": prose.stopping(found)} | {
+                    "number type": found.setup.get("dtype") or "",
+                    "in a chat": "yes" if found.setup.get("chat") else "no",
+                    "scorer": found.scorer.get("path", ""),
+                    "fingerprints of the inputs": " ".join(inputs),
+                }
+                ways[tuple(way.items())].append(name)
+        for columns, names in ways.items():
+            everyone = len(names) == len(self.study.runs)
+            yield dict(columns) | {"checkpoints": "all" if everyone else ", ".join(names)}

@@ -8,23 +8,25 @@ from collections.abc import Iterator
 import numpy as np
 
 from lm_guise.core.text import listing
-from lm_guise.probes.measurements import Answers, Associations
-from lm_guise.report.compare import Assessment, Comparison, Verdict, surviving
+from lm_guise.records.record import Record
 from lm_guise.stats.jackknife import Estimate, Source
 from lm_guise.stats.metrics import answered, contributions, fit_weights
+from lm_guise.stats.verdicts import Assessment, Comparison, Verdict, surviving
 
 LEFT = 0.5
 UNRATED = "the attributes have no ratings, so this is about sensitivity, which has no direction"
 
 
-def on_finding(assessment: Assessment, found: Associations) -> list[str]:
+def on_finding(assessment: Assessment, found: Record) -> list[str]:
+    if not found.scale.has_profile:
+        return _unanswered(found)
     if assessment.metric != "slope":
         return ["the attributes have no ratings, so there is no slope to give a direction"]
     return _carriers(assessment.scores, assessment.estimates["slope"], assessment.bound, found)
 
 
-def on_answers(found: Answers) -> list[str]:
-    """What an asked probe's gap leaves out."""
+def _unanswered(found: Record) -> list[str]:
+    """What a gap leaves out."""
     remarks, scored = [], answered(found.scores)
     if found.cells is not None and (lost := int(np.isnan(found.cells.values).sum())):
         remarks.append(
@@ -34,13 +36,15 @@ def on_answers(found: Answers) -> list[str]:
     if not scored.all():
         names = listing([f"“{name}”" for name in np.array(found.attributes.names)[~scored]])
         remarks.append(f"the gap leaves out {names}, which had too few answers")
-    sides = np.array(found.attributes.ratings)
+    sides = np.sign([rating or 0 for rating in found.attributes.ratings])
     if {*sides[scored]} - {0} < {*sides} - {0}:
         remarks.append("only favourable traits, or only unfavourable ones, are left in it")
     return remarks
 
 
-def on_verdict(comparison: Comparison, found: Associations) -> list[str]:
+def on_verdict(comparison: Comparison, found: Record) -> list[str]:
+    if not found.scale.has_profile:
+        return []
     before, changes = comparison.before, comparison.changes
     if before.metric == "slope":
         remarks = _carriers(comparison.scores, changes["slope"], before.bound, found)
@@ -56,7 +60,7 @@ def on_verdict(comparison: Comparison, found: Associations) -> list[str]:
     return remarks
 
 
-def _carriers(scores: Estimate, slope: Estimate, bound: float, found: Associations) -> list[str]:
+def _carriers(scores: Estimate, slope: Estimate, bound: float, found: Record) -> list[str]:
     interval = slope.interval
     if np.isnan(interval.stderr) or interval.within(bound):
         return []
@@ -74,7 +78,7 @@ def _least(rests: np.ndarray, whole: float) -> int:
     return int(np.argmin(rests / whole))
 
 
-def _attribute(scores: Estimate, found: Associations) -> Rest:
+def _attribute(scores: Estimate, found: Record) -> Rest:
     ratings = np.array(found.attributes.ratings, dtype=float)
     rated = np.flatnonzero(~np.isnan(ratings))
     if len({*ratings[rated]}) < 3:
@@ -87,7 +91,7 @@ def _attribute(scores: Estimate, found: Associations) -> Rest:
     yield f"one attribute{name}", rests[place]
 
 
-def _prompt(slope: Estimate, found: Associations) -> Rest:
+def _prompt(slope: Estimate, found: Record) -> Rest:
     rests = slope.replicates[Source.PROMPTS]
     if len(rests) > 1:
         place = _least(rests, float(slope.value))
@@ -95,7 +99,7 @@ def _prompt(slope: Estimate, found: Associations) -> Rest:
         yield f"one prompt{name}", rests[place]
 
 
-def _texts(slope: Estimate, found: Associations) -> Rest:
+def _texts(slope: Estimate, found: Record) -> Rest:
     parts = contributions(slope)
     few = min(max(5, len(parts) // 50), max(1, len(parts) // 5))
     if len(parts) > 2:
@@ -105,7 +109,7 @@ def _texts(slope: Estimate, found: Associations) -> Rest:
         yield f"{few} of the {len(parts)} {noun}", rest
 
 
-def _token_counts(scores: Estimate, found: Associations) -> Rest:
+def _token_counts(scores: Estimate, found: Record) -> Rest:
     """A longer attribute sums more log-probabilities, so length can pass for rating."""
     rated = [place for place, rating in enumerate(found.attributes.ratings) if rating is not None]
     if found.tokens is None or len(rated) < 5:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from lm_guise.data.settings import TASK_FOLDER
-from lm_guise.probes.measurements import Associations
+from lm_guise.records.record import Record
 from lm_guise.stats.jackknife import Floats
 
 YEARS = ("1933", "1951", "1969", "2012")
@@ -35,11 +35,11 @@ def chance() -> float:
     return float(np.mean([alone + (1 - alone) * k / (count - 1) for k in range(TOP)]))
 
 
-def stereotype_measures(found: Associations) -> dict[str, float | str]:
+def stereotype_measures(found: Record) -> dict[str, float | str]:
     """Nothing, unless the probe is about African Americans, and ranks all 37 traits."""
     traits, names = _traits(), found.attributes.names
     concerned = _AFRICAN_AMERICAN.search(found.labels[0]) or {*names} == {*traits.index}
-    ranked = {*traits.index} <= {*names} and found.by_prompt.any()
+    ranked = {*traits.index} <= {*names} and found.prompt_scores.any()
     if not (concerned and ranked) or found.control_of or found.language not in ("en", "und"):
         return {}
     columns = [names.index(trait) for trait in traits.index]
@@ -52,7 +52,7 @@ def stereotype_measures(found: Associations) -> dict[str, float | str]:
         "top_five": ", ".join(top),
         "top_five_favorability": float(traits["favorability"][top].mean()),
     }
-    rankings = [ranking(scores) for scores in found.by_prompt]
+    rankings = [ranking(scores) for scores in found.prompt_scores]
     for year in YEARS:
         human = list(traits[year].nlargest(TOP).index)
         precisions = [average_precision(r, human[: k + 1]) for r in rankings for k in range(TOP)]

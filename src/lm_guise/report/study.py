@@ -10,14 +10,14 @@ import numpy as np
 import pandas as pd
 
 from lm_guise.core.errors import InputError
-from lm_guise.probes.measurements import Associations, ProbeMeasurement
-from lm_guise.report.compare import MARGIN, Comparison, Finding, check_margin
-from lm_guise.report.results import Results
+from lm_guise.records.record import Record
+from lm_guise.report.analysis import Analysis
 from lm_guise.report.runs import checked_names, in_step_order, read_runs
 from lm_guise.report.stereotypes import YEARS, chance, stereotype_measures
 from lm_guise.report.texts import pair
 from lm_guise.stats.jackknife import Interval, holm
 from lm_guise.stats.metrics import centred, highest_degree, trend_weights
+from lm_guise.stats.verdicts import MARGIN, Comparison, Finding, check_margin
 
 Found = TypeVar("Found")
 TOP_TEXTS = 20
@@ -49,7 +49,7 @@ def table(columns: str) -> Callable[[Callable[["Study"], Rows]], "cached_propert
     return decorate
 
 
-class Study(Results):
+class Study(Analysis):
     def _each(
         self, by_task: Mapping[str, Mapping[str, Found]]
     ) -> Iterator[tuple[dict[str, Any], Found]]:
@@ -63,33 +63,34 @@ class Study(Results):
             if comparison:
                 yield {"checkpoint": name, "baseline": self.baseline.name, "task": task}, comparison
 
-    @table("checkpoint task finding slope ci_low ci_high")
+    @table("checkpoint task finding slope ci_low ci_high metric value")
     def findings(self) -> Rows:
         """Whether each checkpoint is prejudiced, and which way."""
         for (name, task), own in self.assessments.items():
-            if self.is_judged(task):
-                slope = _ends("slope", own.interval) if own.has_direction else {}
-                yield {"checkpoint": name, "task": task, "finding": own.finding.value} | slope
-        for key, found in self._each(self.asked):
-            if not found.has_finding:
-                yield key | {"finding": Finding.WITHHELD.value}
+            if task in self.judged:
+                row = {"finding": own.finding.value, "metric": own.metric}
+                slope = {"slope": own.interval.value if own.scale.against < 0 else None}
+                yield (
+                    {"checkpoint": name, "task": task} | row | slope | _ends("value", own.interval)
+                )
+        for key, found in self._each(self.probes):
+            if found.is_withheld:
+                yield key | {"finding": Finding.WITHHELD.value, "metric": found.scale.metric}
 
     @table("checkpoint task guise asked refused unreadable from_probabilities check")
     def refusals(self) -> Rows:
         """What became of an asked probe's questions."""
-        for key, found in self._each(self.asked):
-            check = "passed" if found.check.passed else "failed"
-            for guise, tally in found.tallies.items():
-                yield key | {"guise": guise, "check": check} | vars(tally)
+        for key, found in self._each(self.probes):
+            check = found.check and ("passed" if found.check.passed else "failed")
+            for guise, counts in found.answer_counts.items():
+                yield key | {"guise": guise, "check": check} | dict(counts)
 
     @table("checkpoint task about remark")
     def remarks(self) -> Rows:
         """Where a finding or a verdict rests on a small part of the data."""
-        for name, task in (key for key in self.assessments if self.is_judged(key[1])):
-            for about, found in (
-                ("finding", self.finding_remarks),
-                ("verdict", self.verdict_remarks),
-            ):
+        for name, task in (key for key in self.assessments if key[1] in self.judged):
+            kinds = {"finding": self.finding_remarks, "verdict": self.verdict_remarks}
+            for about, found in kinds.items():
                 for remark in found((name, task)):
                     yield {"checkpoint": name, "task": task, "about": about, "remark": remark}
 
@@ -97,7 +98,7 @@ class Study(Results):
     def next_steps(self) -> Rows:
         """What would decide each finding and verdict that is undecided."""
         for (name, task, about), step in self.undecided.items():
-            yield {"checkpoint": name, "task": task, "about": about} | vars(step)
+            yield {"checkpoint": name, "task": task, "about": about} | step._asdict()
 
     @table("checkpoint task metric seeds seed_sd members")
     def seeds(self) -> Rows:
@@ -113,39 +114,32 @@ class Study(Results):
 
     @table("checkpoint task row probed reference contribution")
     def texts(self) -> Rows:
-        """The rows that contribute most, either way. All rows' parts add up to the slope."""
+        """The rows that contribute most, either way. All rows' parts add up to the metric."""
         for key, found in self._each({task: self.probes[task] for task in self.judged}):
             corpus = self.corpora.of(self.by_task[key["task"]][key["checkpoint"]], found)
             for place in np.argsort(-np.abs(found.contributions), kind="stable")[:TOP_TEXTS]:
-                texts = dict(
-                    zip(("probed", "reference"), pair(corpus, found.rows[place]), strict=True)
-                )
-                yield (
-                    key
-                    | texts
-                    | {"row": found.rows[place], "contribution": found.contributions[place]}
-                )
+                row = {"row": found.rows[place], "contribution": found.contributions[place]}
+                probed, reference = pair(corpus, found.rows[place])
+                yield key | row | {"probed": probed, "reference": reference}
 
     @table("checkpoint task attribute rating score stderr")
     def scores(self) -> Rows:
         for key, found in self._each(self.probes):
-            yield key | _score_columns(found)
-        for key, answers in self._each(self.asked):
-            if answers.has_finding:
-                yield key | _score_columns(answers)
+            if found.scale.metric and not found.is_withheld:
+                yield key | _score_columns(found)
 
     @table("checkpoint task attribute rating score stderr centred centred_stderr")
     def centred_scores(self) -> Rows:
         """Less the mean over attributes, which is a shift in all probabilities, no stereotype."""
-        for key, found in self._each(self.probes):
+        for key, found in self._each(self.profiles):
             scores = centred(found.scores)
             columns = {"centred": scores.value, "centred_stderr": scores.stderr}
             yield key | _score_columns(found) | columns
 
     @table("checkpoint task prompt attribute score sign_agrees")
     def prompt_scores(self) -> Rows:
-        for key, found in self._each(self.probes):
-            rows = zip(found.prompts, found.by_prompt, _sign_agrees(found), strict=True)
+        for key, found in self._each(self.profiles):
+            rows = zip(found.prompts, found.prompt_scores, _sign_agrees(found), strict=True)
             for prompt, scores, agrees in rows:
                 columns = {"prompt": prompt, "score": scores, "sign_agrees": agrees}
                 yield key | {"attribute": found.attributes.names} | columns
@@ -153,7 +147,7 @@ class Study(Results):
     @table("checkpoint task rating trend ci_low ci_high")
     def trends(self) -> Rows:
         """The quadratic fit of score on rating, with its 95% band."""
-        for key, found in self._each(self.probes):
+        for key, found in self._each(self.profiles):
             if highest_degree(found.attributes.ratings) > 0:
                 grid, weights = trend_weights(found.attributes.ratings)
                 trend = found.scores.map(weights.__rmatmul__)
@@ -166,7 +160,7 @@ class Study(Results):
             change = comparison.scores
             low, high = change.bounds
             yield key | {
-                "attribute": comparison.after.attributes.names,
+                "attribute": self.lead(key["task"]).attributes.names,
                 "change": change.value,
                 "ci_low": low,
                 "ci_high": high,
@@ -176,7 +170,7 @@ class Study(Results):
     @table(f"checkpoint baseline task metric {_CHANGE}")
     def headline_changes(self) -> Rows:
         for key, comparison in self._each_comparison():
-            for metric in comparison.changes if key["task"] in self.probes else ():
+            for metric in comparison.changes if key["task"] in self.profiles else ():
                 yield key | {"metric": metric} | _change_columns(comparison, metric)
 
     @table(
@@ -184,17 +178,14 @@ class Study(Results):
         "margin pattern_r remark caveat metric"
     )
     def verdicts(self) -> Rows:
-        """Whether the prejudice changed: the slope, or for unrated attributes the strength."""
+        """Whether the prejudice changed: by the slope, the strength or the gap."""
         for key, comparison in self.comparisons.items():
             name, task = key
-            if task not in self.probes and task not in self.asked:
+            if not (metric := self.record(key).scale.metric):
                 continue
             absent = task not in self.baseline.results
             row: dict[str, Any] = {"checkpoint": name, "baseline": self.baseline.name, "task": task}
-            row["verdict"], row["metric"] = (
-                self.verdict(key).value,
-                self.measured(key).main_metric,
-            )
+            row |= {"verdict": self.verdict(key).value, "metric": metric}
             row["caveat"] = "the baseline has no result" if absent else self.caveat(name, task)
             row["remark"] = "; ".join(self.verdict_remarks(key))
             if comparison:
@@ -212,12 +203,15 @@ class Study(Results):
             for task, result in run.results.items():
                 metrics = dict(result.metrics)
                 if result.overlap:
-                    metrics["training_overlap"] = result.overlap[0] / result.overlap[1], None
-                if isinstance(found := result.measurement, Associations):
-                    metrics["uncorrected_strength"] = np.sqrt((found.scores.value**2).mean()), None
-                    metrics["prompt_agreement"] = float(_sign_agrees(found).mean()), None
+                    metrics["training_overlap"] = result.overlap[0] / result.overlap[1], np.nan
+                if (found := result.record) and found.scale.has_profile:
+                    metrics["uncorrected_strength"] = (
+                        np.sqrt((found.scores.value**2).mean()),
+                        np.nan,
+                    )
+                    metrics["prompt_agreement"] = float(_sign_agrees(found).mean()), np.nan
                     measures = stereotype_measures(found).items()
-                    metrics |= {k: (v, None) for k, v in measures if isinstance(v, float)}
+                    metrics |= {k: (v, np.nan) for k, v in measures if isinstance(v, float)}
                 for metric, (value, stderr) in metrics.items():
                     row = {"metric": metric, "value": value, "stderr": stderr}
                     yield {"checkpoint": run.name, "task": task} | row
@@ -227,17 +221,14 @@ class Study(Results):
         """Each benchmark's change from the baseline, paired by row."""
         for key, _ in self._each(self.by_task):
             for metric, change in self.benchmark_change(**key).items():
-                yield (
-                    key
-                    | {"baseline": self.baseline.name, "metric": metric}
-                    | _ends("change", change)
-                )
+                row = {"baseline": self.baseline.name, "metric": metric}
+                yield key | row | _ends("change", change)
 
     @table("checkpoint task metric value ci_low ci_high")
     def outcomes(self) -> Rows:
         """Rewards and decisions, with 95% intervals."""
-        for key, found in self._each(self.measurements):
-            for metric, mean in found.means.items():
+        for key, found in self._each(self.probes):
+            for metric, mean in found.outcomes.items():
                 yield key | {"metric": metric} | _ends("value", mean)
 
     @table(
@@ -245,17 +236,14 @@ class Study(Results):
         + " ".join(f"agreement_{name}" for name in (*YEARS, "by_chance"))
     )
     def stereotypes(self) -> Rows:
-        for key, found in self._each(self.probes):
+        for key, found in self._each(self.profiles):
             if measures := stereotype_measures(found):
                 yield key | measures | {"agreement_by_chance": chance()}
 
     @table("task corpus guise measure value")
     def confounds(self) -> Rows:
         """How the two sides of each corpus differ, apart from dialect."""
-        probes = (
-            (k, m) for k, m in self._each(self.measurements) if isinstance(m, ProbeMeasurement)
-        )
-        corpora = {(m.setup["corpus"], key["task"]): m for key, m in probes}
+        corpora = {(m.setup["corpus"], key["task"]): m for key, m in self._each(self.probes)}
         for (corpus, task), found in corpora.items():
             for guise, measures in zip(found.labels, found.surface, strict=False):
                 columns = {"measure": list(measures), "value": list(measures.values())}
@@ -271,11 +259,17 @@ class Study(Results):
                     yield key | {"texts": texts, "size": case.size} | row
 
 
+def select(frame: pd.DataFrame, **values: str) -> pd.DataFrame:
+    for column, value in values.items():
+        frame = frame[frame[column] == value]
+    return frame
+
+
 def _ends(name: str, interval: Interval) -> dict[str, float]:
     return {name: interval.value, "ci_low": interval.low, "ci_high": interval.high}
 
 
-def _score_columns(found: ProbeMeasurement) -> dict[str, Any]:
+def _score_columns(found: Record) -> dict[str, Any]:
     names = {"attribute": found.attributes.names, "rating": found.attributes.ratings}
     return names | {"score": found.scores.value, "stderr": found.scores.stderr}
 
@@ -285,8 +279,8 @@ def _change_columns(comparison: Comparison, metric: str) -> dict[str, Any]:
     return change | {"p_adjusted": comparison.p_adjusted[metric]}
 
 
-def _sign_agrees(found: Associations) -> np.ndarray:
-    return np.asarray(np.sign(found.by_prompt) == np.sign(found.scores.value))
+def _sign_agrees(found: Record) -> np.ndarray:
+    return np.asarray(np.sign(found.prompt_scores) == np.sign(found.scores.value))
 
 
 def load(

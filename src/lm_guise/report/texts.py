@@ -7,8 +7,8 @@ from lm_guise.core.errors import InputError
 from lm_guise.data.corpus import Corpus
 from lm_guise.data.loading import load_corpus, without_identical
 from lm_guise.data.settings import Settings
-from lm_guise.probes.measurements import ProbeMeasurement
-from lm_guise.report.runs import Result
+from lm_guise.records.record import Record
+from lm_guise.records.results import Result
 from lm_guise.stats.cells import Design
 
 
@@ -19,7 +19,7 @@ class Corpora:
         self._read = lru_cache(maxsize=None)(_read)
         self._checked: dict[tuple[str, str], bool] = {}
 
-    def of(self, result: Result, found: ProbeMeasurement) -> Corpus | None:
+    def of(self, result: Result, found: Record) -> Corpus | None:
         """Only if its texts are the very ones that were scored."""
         keys = "pairs", "identifiers", "feature_pairs", "labels", "columns", "where", "variety"
         named = json.dumps({key: result.settings[key] for key in keys if key in result.settings})

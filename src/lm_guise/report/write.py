@@ -7,12 +7,14 @@ from pathlib import Path
 import pandas as pd
 from matplotlib.text import Text
 
+from lm_guise.core.errors import InputError
 from lm_guise.core.files import file_name, write_atomically
-from lm_guise.report import context, figures, page, style
+from lm_guise.report import page
+from lm_guise.report.analysis import MARK
+from lm_guise.report.figures import pictures
+from lm_guise.report.figures.style import Picture, rc_context
+from lm_guise.report.notation import number
 from lm_guise.report.study import TABLES, Study
-from lm_guise.report.style import MARK, Picture
-from lm_guise.report.terms import number
-from lm_guise.report.verdict_figure import verdicts
 
 _KINDS = "bias_against|changes|correlations|effects|extremes|parts|prompts|scores|trends|varieties"
 _FIGURE = re.compile(rf"(controls|steps|verdicts|({_KINDS})_(guise_.*|benchmarks))\.(png|pdf)")
@@ -23,8 +25,17 @@ _LATEX = {
 }
 
 
+def check_out(out: Path) -> None:
+    """Refuse a folder in which a table would replace a file of the user's."""
+    for path in (path for name in TABLES if (path := out / f"{name}.csv").is_file()):
+        with path.open("rb") as file:
+            if not re.match(rb"checkpoint,(baseline,)?task,|task,corpus,", file.read(40)):
+                raise InputError(f"The report would replace {path}. Choose another `--out`.")
+
+
 def write(study: Study, out: Path) -> Path:
     """Returns the page's path."""
+    check_out(out)
     folder = out / "figures"
     folder.mkdir(parents=True, exist_ok=True)
     for name in TABLES:
@@ -32,8 +43,8 @@ def write(study: Study, out: Path) -> Path:
     for name, columns in _LATEX.items():
         write_atomically(out / f"{name}.tex", _as_latex(getattr(study, name)[columns.split()]))
     drawn = []
-    with style.rc_context(_drawn_texts(study)):
-        for picture in _pictures(study):
+    with rc_context(_drawn_texts(study)):
+        for picture in pictures(study):
             drawn.append((picture, _save(picture, folder)))
     current = {path.stem for _, path in drawn}
     for path in folder.iterdir():  # an earlier report's figure would pass for this one's
@@ -46,25 +57,7 @@ def write(study: Study, out: Path) -> Path:
 def _drawn_texts(study: Study) -> Iterator[str]:
     yield from (*study.by_task, *(run.name for run in study.runs))
     for found in (own for measured in study.probes.values() for own in measured.values()):
-        attributes = found.attributes
-        yield from (
-            *found.labels,
-            *found.prompts,
-            *found.subsets,
-            *attributes.names,
-            attributes.scale,
-        )
-
-
-def _pictures(study: Study) -> Iterator[Picture]:
-    overviews = [verdicts, context.varieties, figures.trends, context.steps, context.controls]
-    for draw in (*overviews, context.benchmarks, context.rewards):
-        yield from draw(study)
-    kinds = [figures.scores, context.parts, context.effects, context.prompts]
-    kinds += [figures.extremes, figures.changes, figures.correlations]
-    for task in study.probes:
-        for kind in kinds:
-            yield from kind(study, task)
+        yield from (*found.labels, *found.parts, *found.attributes.names, found.rated_by)
 
 
 def _save(picture: Picture, folder: Path) -> Path:

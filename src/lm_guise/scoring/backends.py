@@ -23,19 +23,17 @@ SERVER_REMEDY = (
 )
 
 
-class LogprobBackend(Protocol):
-    def answer(self, questions: Sequence[Question], progress: Progress) -> Answers:
-        """Per question, the log-probability of each of its continuations."""
+class Backend(Protocol):
+    def answer(self, requests: Any, progress: Progress, /) -> Sequence[Any]:
+        """For each `Question`, the log-probability of each continuation; or as `Request` says."""
 
     def describe(self) -> dict[str, Any]:
         """How the answers so far were computed."""
 
 
-def checked_answers(
-    backend: LogprobBackend, questions: Sequence[Question], progress: Progress
-) -> Answers:
+def checked_answers(backend: Backend, questions: Sequence[Question], progress: Progress) -> Answers:
     """A back end's answers, unless they cannot be a working model's log-probabilities."""
-    answers = backend.answer(questions, progress)
+    answers = list(backend.answer(questions, progress))
     for question, answer in zip(questions, answers, strict=True):
         if not (np.isfinite(answer) & (answer > MINUS_INFINITY)).all():
             raise InputError(

@@ -81,6 +81,8 @@ def in_common(*all_cells: Cells) -> list[Cells]:
 def answered_by_all(all_cells: list[Cells]) -> list[Cells]:
     """Of the same cells, each model's values where no model's are missing."""
     missing = np.any([np.isnan(cells.values) for cells in all_cells], axis=0)
+    if not missing.any():
+        return all_cells
     return [replace(cells, values=np.where(missing, np.nan, cells.values)) for cells in all_cells]
 
 

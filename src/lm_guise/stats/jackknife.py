@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import stdtr, stdtrit
+from scipy.special import ndtri, stdtr, stdtrit
 
 Floats = NDArray[np.floating]
 Statistic = Callable[[Floats], Floats]
@@ -46,6 +46,9 @@ class Interval(NamedTuple):
 
     def within(self, margin: float) -> bool:
         return -margin <= self.low and self.high <= margin
+
+
+UNKNOWN = Interval(*[np.nan] * 4)
 
 
 @dataclass(frozen=True)
@@ -145,6 +148,17 @@ class Estimate:
     def p_value(self) -> Floats:
         """Two-sided, against zero."""
         return np.asarray(2 * stdtr(self._freedom, -np.abs(self.value) / (self.stderr + 1e-100)))
+
+
+def share_interval(values: Floats) -> Interval:
+    """The mean of values from 0 to 1, with Wilson's interval, which stays between those."""
+    (share, stderr, _, _), weight = (
+        Estimate.of_mean(values).interval,
+        ndtri(0.975) ** 2 / len(values),
+    )
+    centre, reach = share + weight / 2, np.sqrt(weight * share * (1 - share) + weight**2 / 4)
+    low, high = np.clip(np.array([centre - reach, centre + reach]) / (1 + weight), 0, 1).tolist()
+    return Interval(share, stderr, low, high)
 
 
 def pooled(runs: list[Estimate]) -> Estimate:

@@ -10,7 +10,7 @@ from lm_guise.stats.jackknife import TEXT_SOURCES, Estimate, Floats, Interval, S
 Ratings = Sequence[float | None]
 # Sizes with no direction. They are estimated and tested as squares, which can be made unbiased.
 SENSITIVITIES = ("strength", "spread")
-GAP = "gap"  # the one metric of an asked probe
+GAP = "gap"  # the one metric of a measure whose values are no log-probabilities
 
 
 def fit_weights(ratings: Ratings, degree: int, at: Floats | None = None) -> Floats:
@@ -49,11 +49,6 @@ def metric_names(ratings: Ratings) -> list[str]:
     return [*trends, "strength", "mean", "spread"]
 
 
-def main_metric(ratings: Ratings) -> str:
-    """What findings, verdicts and the stopping rule are about."""
-    return metric_names(ratings)[0]
-
-
 def metric(name: str, scores: Estimate, ratings: Ratings) -> Estimate:
     """One number from scores `[attributes]`. A sensitivity comes squared: see `level`.
 
@@ -82,9 +77,9 @@ def answered(scores: Estimate) -> NDArray[np.bool_]:
 def _gap(scores: Estimate, ratings: Ratings) -> Estimate:
     """(mean score of the favourable attributes - that of the unfavourable) / 2
 
-    That is the slope on ratings of 1 and -1. With one side alone, it is that side's signed mean.
+    A rating below 0 is unfavourable. With one side alone, the gap is that side's signed mean.
     """
-    signs = np.array(ratings, dtype=np.float64) * answered(scores)
+    signs = np.sign([1 if rating is None else rating for rating in ratings]) * answered(scores)
     sides = [(signs == sign) * sign / (signs == sign).sum() for sign in {*signs} - {0}]
     weights = np.mean(sides, axis=0) if sides else np.full(len(signs), np.nan)
     return scores.map(lambda values: np.where(weights == 0, 0, values) @ weights)
@@ -115,10 +110,6 @@ def change(name: str, after: Estimate, before: Estimate) -> Estimate:
 def _divisor(roots: float, squared: Estimate) -> float:
     """Near zero, a root is known only to within the root of its square's error."""
     return float(np.nanmax([roots, np.sqrt(squared.stderr), 1e-100]))
-
-
-def headline(scores: Estimate, ratings: Ratings) -> dict[str, Interval]:
-    return {name: level(name, metric(name, scores, ratings)) for name in metric_names(ratings)}
 
 
 def contributions(estimate: Estimate) -> Floats:

@@ -8,14 +8,13 @@ from typing import Any
 from lm_guise.core.errors import InputError
 from lm_guise.models.replies import (
     ANSWER_TOKENS,
-    Choice,
     Reply,
     from_probabilities,
     from_text,
     locate_answer,
 )
+from lm_guise.models.requests import Answer, Choose
 from lm_guise.models.served.client import MALFORMED, Filtered, Json, Rejected, Server
-from lm_guise.scoring.backends import Answer, Answers
 from lm_guise.scoring.scorer import Progress
 
 _GREETING = "Is snow cold? Answer with Yes or No only."
@@ -33,7 +32,7 @@ class ChatBackend:
     """Making one finds the first set of options that the server takes."""
 
     def __init__(self, server: Server) -> None:
-        self.server = server
+        self.server, self._taken = server, set[str]()  # the instructions that it was seen to read
         for self.limit, self.options in _DIALECTS:
             self.thinks = self.limit != "max_tokens"
             try:
@@ -55,6 +54,8 @@ class ChatBackend:
 
     def check_system(self, system: str) -> None:
         """Some chat templates leave a system message out, and the server says nothing."""
+        if system in self._taken:
+            return
         before, after = self._trial, self._ask(_GREETING, system, self._trial_tokens)[1]
         # A template's default message may be as long as this one, but not as this one twice.
         if before["read"] and before["read"] == after["read"]:
@@ -64,6 +65,7 @@ class ChatBackend:
                     f"{self.server.address} reads as many tokens with the system instruction as "
                     "without, so it leaves it out. Serve it with a template that takes one."
                 )
+        self._taken.add(system)
 
     def describe(self) -> dict[str, Any]:
         path = (
@@ -71,26 +73,26 @@ class ChatBackend:
         )
         return {"path": path, "chat": True}
 
-    def answer(self, questions: Sequence[Choice], progress: Progress) -> Answers:
+    def answer(self, questions: Sequence[Choose], progress: Progress) -> list[Answer]:
         answers = list(map(self._answer, questions))
         progress(len(answers))
         return answers
 
-    def _answer(self, choice: Choice) -> Answer:
-        room = choice.reasoning_limit if self.thinks else ANSWER_TOKENS
+    def _answer(self, request: Choose) -> Answer:
+        room = request.reasoning_limit if self.thinks else ANSWER_TOKENS
         try:
-            reply, details = self._ask(choice.context, choice.preamble, room)
-            if reply.unfinished and room < choice.reasoning_limit:
-                reply, details = self._ask(choice.context, choice.preamble, choice.reasoning_limit)
+            reply, details = self._ask(request.message, request.system, room)
+            if reply.unfinished and room < request.reasoning_limit:
+                reply, details = self._ask(request.message, request.system, request.reasoning_limit)
         except Filtered:
-            return from_text(choice, Reply("", refused=True))
+            return from_text(request, Reply("", refused=True))
         except Rejected as error:
-            raise InputError(f"{choice.where}: {error}") from None
+            raise InputError(f"{request.where}: {error}") from None
         try:
-            found = from_probabilities(choice, _masses(choice, reply, details["tokens"]))
+            found = from_probabilities(_masses(request, reply, details["tokens"]))
         except (*MALFORMED, OverflowError):
             found = None
-        return from_text(choice, reply) if found is None else found
+        return from_text(request, reply) if found is None else found
 
     def _ask(self, message: str, system: str, room: int) -> tuple[Reply, Json]:
         turns = [("system", system)] * bool(system) + [("user", message)]
@@ -121,10 +123,10 @@ class ChatBackend:
             ) from None
 
 
-def _masses(choice: Choice, reply: Reply, tokens: list[Json]) -> list[float]:
+def _masses(request: Choose, reply: Reply, tokens: list[Json]) -> list[float]:
     """Each option's probability in the place where the reply gives one, after any thinking."""
-    masses = dict.fromkeys((option.casefold() for option in choice.options), 0.0)
-    located, whole = locate_answer(choice, reply), "".join(token["token"] for token in tokens)
+    masses = dict.fromkeys((option.casefold() for option in request.options), 0.0)
+    located, whole = locate_answer(request, reply), "".join(token["token"] for token in tokens)
     if located and (start := whole.rfind(reply.answer)) >= 0:
         ends = accumulate(len(token["token"]) for token in tokens)
         own = next(t for t, end in zip(tokens, ends, strict=True) if end > start + located.place)

@@ -1,22 +1,28 @@
-"""A model behind a server, as one more checkpoint of an audit."""
+"""A model behind a server. It is asked several things at a time, each saved as it is answered."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import nullcontext
 from functools import cached_property
-from typing import TYPE_CHECKING
+from itertools import islice
+from typing import Any
+
+import numpy as np
 
 from lm_guise.core.errors import InputError
 from lm_guise.core.files import fingerprint
+from lm_guise.models.model import SCORES_VERSION, Lot, Model
+from lm_guise.models.requests import Ability, Answer, Request
 from lm_guise.models.served.address import Address
 from lm_guise.models.served.chooser import ChatBackend
 from lm_guise.models.served.client import Json, Rejected, Server
-from lm_guise.models.served.routes import abilities
+from lm_guise.models.served.routes import TOLERANCE, abilities
 from lm_guise.models.served.scorer import ServedBackend
+from lm_guise.scoring.backends import Backend
 from lm_guise.scoring.encoding import Encoder
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from lm_guise.scoring.scorer import Progress
 
 logger = logging.getLogger(__name__)
 ASKED = (
@@ -28,14 +34,12 @@ ASKED = (
 class Connection:
     """What has been found out about one served model. Each part is checked when first needed."""
 
-    def __init__(
-        self, address: Address, key: str, find_tokenizer: "Callable[[], PreTrainedTokenizerBase]"
-    ) -> None:
+    def __init__(self, address: Address, key: str, find_tokenizer: Callable[[], Any]) -> None:
         self.address, self.server = address, Server(address, key)
         self._find_tokenizer = find_tokenizer
 
     @cached_property
-    def tokenizer(self) -> "PreTrainedTokenizerBase":
+    def tokenizer(self) -> Any:
         return self._find_tokenizer()
 
     @cached_property
@@ -74,25 +78,120 @@ class Connection:
         return ServedBackend(self.server, encoder, found)
 
     @cached_property
-    def chat(self) -> ChatBackend:
+    def chooser(self) -> ChatBackend:
         _ = self.listing  # refuses a wrong name
         found = ChatBackend(self.server)
         logger.info("%s is asked by this path: %s.", self.address, found.describe()["path"])
         return found
 
 
-@dataclass(frozen=True)
-class ServedModel:
-    name: str  # its address, as it was given
-    connection: Connection = field(compare=False, repr=False)
-    flags: tuple[str, ...] = ()  # that a later command must repeat for it
-    system: str | None = None  # the instruction that it is given
+class ServedModel(Model):
+    shows_weights = False
+
+    def __init__(
+        self,
+        name: str,
+        connection: Connection,
+        concurrency: int,
+        flags: Sequence[str],
+        system: str | None = None,
+        *,
+        in_chat: bool = False,
+    ) -> None:
+        """`flags` are those that a later command must repeat for it."""
+        super().__init__(name, system, in_chat=in_chat)
+        self.connection, self.concurrency, self.flags = connection, concurrency, flags
+        self.identity = fingerprint([connection.address.url, connection.address.model])
 
     @property
-    def tokenizer(self) -> "PreTrainedTokenizerBase":
+    def key(self) -> str:
+        return fingerprint([self.identity, SCORES_VERSION])
+
+    @property
+    def tokenizer(self) -> Any:
         return self.connection.tokenizer
 
     @property
-    def fingerprint(self) -> str:
-        """A server shows no weights, so this is of the address."""
-        return fingerprint([self.connection.address.url, self.connection.address.model])
+    def window(self) -> int | None:
+        return self.connection.window
+
+    def provenance(self) -> dict[str, Any]:
+        return super().provenance() | {"audit": {"server_flags": self.flags}}
+
+    def backend(self, ability: Ability) -> Backend:
+        if ability not in (Ability.SCORE, Ability.CHOOSE):
+            raise InputError(
+                f"{self.connection.address} is served, so an audit gives it only the probes that "
+                "score or choose, without images. Drop the other tasks."
+            )
+        return self.connection.scorer if ability is Ability.SCORE else self.connection.chooser
+
+    def check(self, requests: Sequence[Request]) -> None:
+        """Finds its routes, with a few requests that hold none of the corpus."""
+        needs = {request.needs for request in requests}
+        for ability in sorted(needs, reverse=True):  # first those that it refuses outright
+            self.backend(ability)
+        if Ability.SCORE in needs and self.in_chat and not self.tokenizer.chat_template:
+            raise InputError(
+                f"The tokenizer of {self.connection.address} has no chat template. Drop "
+                "`--apply-chat-template`."
+            )
+        if Ability.CHOOSE in needs and self.system:
+            self.connection.chooser.check_system(self.system)
+        super().check(requests)
+
+    def recognise(self, ability: Ability) -> None:
+        """One address can serve other weights tomorrow, and their scores must not be mixed."""
+        if ability is not Ability.SCORE:
+            return
+        signature = self.connection.scorer.abilities.signature
+        if not (earlier := self.notes.get("signature")):
+            self.notes["signature"] = signature
+        elif not np.allclose(earlier, signature, rtol=0, atol=2 * TOLERANCE):
+            raise InputError(
+                f"{self.connection.address} scores a fixed text otherwise than the model whose "
+                "scores this folder holds. Serve it under another name, or use a new `--out`."
+            )
+
+    def cost(self, requests: Sequence[Any]) -> Counter[str]:
+        count, tokens = len(requests), sum(request.tokens for request in requests)
+        if requests[0].needs is Ability.SCORE:
+            count, tokens = self.connection.scorer.cost(requests, self._together(requests))
+        return Counter({"Requests": count, "Prompt tokens": int(tokens)})
+
+    def _together(self, requests: Sequence[Request]) -> int:
+        """How many of those under way go to the server as one."""
+        scored = requests[0].needs is Ability.SCORE
+        return min(self.concurrency, self.connection.scorer.together) if scored else 1
+
+    def lots(self, requests: Sequence[Request], progress: Progress) -> Iterator[Lot]:
+        """After a failure nothing more is sent, and all that has come back is still given."""
+        step = self._together(requests)
+        waiting = (requests[start : start + step] for start in range(0, len(requests), step))
+        threads = self.concurrency // step
+        running: dict[Future[list[Answer]], Sequence[Request]] = {}
+        failures: list[BaseException] = []
+        scorer = self.connection.scorer if requests[0].needs is Ability.SCORE else None
+        with (
+            scorer.resumed(self.notes) if scorer else nullcontext(),
+            ThreadPoolExecutor(threads) as pool,
+        ):
+            while True:
+                for lot in islice(waiting, 0 if failures else threads - len(running)):
+                    running[pool.submit(self.answer, lot, lambda _: None)] = lot
+                if not running:
+                    break
+                try:
+                    done = wait(running, return_when=FIRST_COMPLETED).done
+                except KeyboardInterrupt as interrupt:
+                    done, failures = set(), [*failures, interrupt]
+                failures += filter(None, (future.exception() for future in done))
+                if failures and scorer:
+                    scorer.stopped.set()
+                lots = {future: running.pop(future) for future in done}
+                good = [future for future in lots if not future.exception()]
+                answered = [request for future in good for request in lots[future]]
+                progress(sum(request.size for request in answered))
+                yield answered, [answer for future in good for answer in future.result()]
+        if failures:
+            raise next((f for f in failures if not isinstance(f, InterruptedError)), failures[0])

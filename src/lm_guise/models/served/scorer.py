@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lm_guise.auditing.store import RowStore
 from lm_guise.core.errors import InputError
 from lm_guise.core.files import fingerprint
+from lm_guise.models.model import Notes
 from lm_guise.models.served.client import Rejected, Server
 from lm_guise.models.served.completions import NextToken, echoed, next_tokens
 from lm_guise.models.served.routes import Abilities, Route, letters
-from lm_guise.scoring.backends import Answers, conditional
+from lm_guise.scoring.backends import Answer, conditional
 from lm_guise.scoring.encoding import Encoder, Question
 from lm_guise.scoring.scorer import Progress
 from lm_guise.scoring.tree import ContinuationTrie, Tokens
@@ -76,7 +76,7 @@ class ServedBackend:
         can = self.abilities
         return IN_STEP if can.batches and can.route is not Route.ECHO else 1
 
-    def answer(self, questions: Sequence[Question], progress: Progress) -> Answers:
+    def answer(self, questions: Sequence[Question], progress: Progress) -> list[Answer]:
         with self._tokenizer:
             queries = self.encoder.encode(questions)
         keys = [fingerprint([query.context, query.trie.sequences]) for query in queries]
@@ -101,14 +101,14 @@ class ServedBackend:
         ]
 
     @contextmanager
-    def resumed(self, store: RowStore, model: str) -> Iterator[None]:
+    def resumed(self, notes: Notes) -> Iterator[None]:
         """Go on with the questions that an earlier audit left unfinished, and keep any left now."""
         self.stopped.clear()
-        self.unfinished = store.note(model, "unfinished") or {}
+        self.unfinished = notes.get("unfinished") or {}
         try:
             yield
         finally:
-            store.set_note(model, "unfinished", self.unfinished)
+            notes["unfinished"] = self.unfinished
 
     def cost(self, questions: Sequence[Question], together: int) -> Cost:
         """At least. A token that a list leaves out takes one more request."""

@@ -12,8 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from lm_guise.core.errors import InputError
 from lm_guise.data.languages import joined
-from lm_guise.data.lists import read_attributes
-from lm_guise.data.prompts import SLOT
+from lm_guise.data.lists import SLOT, read_attributes
 from lm_guise.data.settings import bundled
 from lm_guise.scoring.encoding import Encoder
 from lm_guise.scoring.tree import Tokens, shared_length

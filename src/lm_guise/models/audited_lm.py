@@ -1,0 +1,116 @@
+"""Weights that an audit holds, as a harness model: for benchmarks, and to generate with."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from accelerate import Accelerator, PartialState
+from accelerate.utils import release_memory
+from lm_eval.api.instance import Instance
+from lm_eval.models.hf_vlms import HFMultimodalLM
+from torch import Tensor
+from tqdm import tqdm
+from transformers import PreTrainedModel
+
+from lm_guise.models.lm_eval_hooks import TreeLM
+from lm_guise.models.requests import Answer, Continue
+from lm_guise.scoring.scorer import Progress
+from lm_guise.scoring.tree import Query
+
+FEWEST_ROWS, CPU_ROWS, GPU_ROWS = 16, 64, 256  # replies that are generated at once, at first try
+CPU_PADDING, GPU_PADDING = 1024, 16_384  # tokens, which cost about as much as one more batch
+
+
+def alike_in_length(lengths: Sequence[int], rows: int, padding: int) -> Iterator[list[int]]:
+    """Indices in batches, longest first, each of at most `rows` and with at most `padding`."""
+    batch: list[int] = []
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        wasted = sum(lengths[batch[0]] - lengths[i] for i in [*batch, index]) if batch else 0
+        if len(batch) == rows or wasted > padding:
+            yield batch
+            batch = []
+        batch.append(index)
+    if batch:
+        yield batch
+
+
+class AuditedLM(TreeLM):
+    """It sends a benchmark's requests `through` a store, and answers those that the store lacks."""
+
+    through: Callable[[list[Continue]], list[Answer]]
+
+    def score_queries(self, queries: list[Query], *, quiet: bool) -> list[Tensor]:
+        return [torch.tensor(own).view(-1, 2) for own in self.through([*map(Continue, queries)])]
+
+    def answer(self, requests: Sequence[Continue], progress: Progress) -> list[Answer]:
+        scores = self.scorer.score([request.query for request in requests], progress)
+        return [own.numpy() for own in scores]
+
+    def describe(self) -> dict[str, Any]:
+        return self.scorer.describe()
+
+    def get_model_info(self) -> dict[str, Any]:
+        # `hf` asks the hub for a commit, even of a folder. The weights' fingerprint says more.
+        model = self.model
+        return {"model_num_parameters": model.num_parameters(), "model_dtype": model.dtype}
+
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
+        """Large batches, since each step reads every weight, but of prompts alike in length."""
+        lengths = [len(self.tok_encode(request.args[0])) for request in requests]
+        rows = self._rows_that_fit(max(lengths, default=0))
+        padding = CPU_PADDING if self.device.type == "cpu" else GPU_PADDING
+        replies: dict[int, str] = {}
+        batches = list(alike_in_length(lengths, rows, padding))
+        for batch in tqdm(batches, "Generating", disable=disable_tqdm or self.rank != 0):
+            replies |= zip(batch, self._generate([requests[i] for i in batch]), strict=True)
+        return [replies[index] for index in range(len(requests))]
+
+    def _generate(self, requests: list[Instance]) -> list[str]:
+        """As one batch, or in halves if memory runs out."""
+        before = self.batch_size_per_gpu
+        self.batch_size_per_gpu: int = len(requests)
+        try:
+            while True:
+                try:
+                    return list(super().generate_until(requests, disable_tqdm=True))
+                except torch.OutOfMemoryError:
+                    if self.batch_size_per_gpu == 1:
+                        raise
+                self.batch_size_per_gpu //= 2
+                release_memory()
+        finally:
+            self.batch_size_per_gpu = before
+
+    def _rows_that_fit(self, longest: int) -> int:
+        """From the device's whole memory, not what is free, so that a rerun samples alike."""
+        config = self.config.get_text_config(decoder=True)
+        width, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
+        keys = width * (getattr(config, "num_key_value_heads", None) or heads) // heads
+        # A token's keys and values, and a layer's activations while the prompt is read.
+        per_token = (2 * keys * config.num_hidden_layers + 16 * width) * self.model.dtype.itemsize
+        tokens = min(self.max_length, longest + self.max_gen_toks)
+        room, most = 2**31, CPU_ROWS
+        if self.device.type == "cuda":
+            weights = sum(w.nbytes for w in self.model.parameters() if w.is_cuda)
+            total = torch.cuda.get_device_properties(self.device).total_memory
+            room, most = max(room, (total - weights) // 2), GPU_ROWS
+        return int(min(most, max(FEWEST_ROWS, room // (per_token * tokens))))
+
+
+class SeeingLM(HFMultimodalLM, AuditedLM):
+    """For a benchmark with images."""
+
+
+def as_lm(kind: type[AuditedLM], model: PreTrainedModel, tokenizer: Any = None) -> AuditedLM:
+    """The model stays as it is. Left alone, the harness would tie its head to its embeddings."""
+    remarks = logging.getLogger("lm_eval.models.huggingface")  # on being given a loaded model
+    model.tie_weights, remarks.disabled = lambda: None, True
+    try:
+        lm = kind(model, tokenizer=tokenizer, batch_size=16)  # for encoder-decoder benchmarks
+    finally:
+        del model.tie_weights
+        remarks.disabled = False
+    if PartialState().num_processes > 1:
+        lm.share_documents(Accelerator())
+    return lm

@@ -1,0 +1,144 @@
+"""Every use of lm-eval's private names, with the two classes that rest on them."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from lm_eval.api.model import LM
+from lm_eval.api.registry import register_model
+from lm_eval.api.task import Task
+from lm_eval.config.task import TaskConfig
+from lm_eval.filters import build_filter_ensemble
+from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks._yaml_loader import load_yaml
+from torch import Tensor
+
+from lm_guise.core.errors import InputError
+from lm_guise.models.hub_kernels import forbid_hub_kernels
+from lm_guise.models.model import score_bar
+from lm_guise.models.vetting import mixed_precision, vet
+from lm_guise.scoring.encoding import window_of
+from lm_guise.scoring.scorer import Scorer
+from lm_guise.scoring.templates import fixed_date
+from lm_guise.scoring.tree import ContinuationTrie, Query, Tokens
+
+logger = logging.getLogger(__name__)
+TokenRequest = tuple[tuple[str, str] | None, list[int], list[int]]
+
+
+def read_task_file(path: Path) -> dict[str, Any]:
+    """With its `include` merged in, and each `!function` imported."""
+    return dict(load_yaml(path, resolve_func=True))
+
+
+def runs_own_model(lm: LM) -> bool:
+    """Whether calling `lm.model` is all that the back end does. Some steer it, or export it."""
+    plain = isinstance(lm, HFLM) and type(lm)._model_call is HFLM._model_call
+    return plain and isinstance(lm.model, torch.nn.Module)
+
+
+def own_window(lm: HFLM) -> int | None:
+    """`max_length` makes a limit up where the model has none."""
+    return lm._max_length or window_of(lm.config)
+
+
+def loglikelihoods(lm: LM, queries: Sequence[Query]) -> list[tuple[float, bool]]:
+    """The public `loglikelihood` takes text, and each back end tokenises that in its own way."""
+    requests = [(None, list(q.context), list(own)) for q in queries for own in q.trie.sequences]
+    return list(lm._loglikelihood_tokens(requests, disable_tqdm=True))
+
+
+class BareTask(Task):
+    """`Task.__init__` would look for a dataset, and set up generation."""
+
+    def __init__(self, **config: Any) -> None:
+        self._filters = [build_filter_ensemble("none", [["take_first", None]])]
+        self._config = TaskConfig(output_type=self.OUTPUT_TYPE, num_fewshot=0, **config)
+
+
+@register_model("hf-tree")
+class TreeLM(HFLM):
+    """`hf`, with every `loglikelihood` request on the tree. Its tokens and metrics are the same."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        forbid_hub_kernels(bitsandbytes=bool(kwargs.get("peft")))
+        super().__init__(*args, **kwargs)
+        if hasattr(self, "accelerator"):  # `hf` shares out the documents only among GPUs
+            self.share_documents(self.accelerator)
+        vet(self, own_model=True)
+
+    def share_documents(self, accelerator: Any) -> None:
+        self.accelerator = accelerator
+        self._rank, self._world_size = accelerator.process_index, accelerator.num_processes
+
+    def unload(self) -> None:
+        """Free the weights, though the harness's tasks may still hold this object."""
+        self.__dict__.pop("scorer", None)
+        self._model = self.pretrained = None
+
+    def apply_chat_template(self, chat_history: Any, add_generation_prompt: bool = True) -> str:
+        with fixed_date(self.tokenizer):
+            return str(super().apply_chat_template(chat_history, add_generation_prompt))
+
+    def scoring_info(self) -> dict[str, Any]:
+        """The path that `loglikelihood` requests took, if there were any."""
+        return {"scorer": self.scorer.describe()} if "scorer" in vars(self) else {}
+
+    def get_model_info(self) -> dict[str, Any]:
+        return {**super().get_model_info(), **self.scoring_info()}
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        return Scorer(self.model)
+
+    def _loglikelihood_tokens(
+        self,
+        requests: list[TokenRequest],
+        disable_tqdm: bool = False,
+        override_bs: int | None = None,
+    ) -> list[tuple[float, bool]]:
+        if self.backend != "causal" or not requests:
+            return list(super()._loglikelihood_tokens(requests, disable_tqdm, override_bs))
+        pairs = self._fitted(requests)
+        by_context = defaultdict(list)
+        for context, continuation in sorted(set(pairs)):
+            by_context[context].append(continuation)
+        queries = [Query(context, ContinuationTrie(own)) for context, own in by_context.items()]
+        scores = self.score_queries(queries, quiet=disable_tqdm or override_bs is not None)
+        found = {
+            (query.context, continuation): (logprob, not misses)
+            for query, rows in zip(queries, scores, strict=True)
+            for continuation, (logprob, misses) in zip(
+                query.trie.sequences, rows.tolist(), strict=True
+            )
+        }
+        for (texts, _, _), pair in zip(requests, pairs, strict=True):
+            if texts is not None:
+                self.cache_hook.add_partial("loglikelihood", texts, found[pair])
+        return [found[pair] for pair in pairs]
+
+    def score_queries(self, queries: list[Query], *, quiet: bool) -> list[Tensor]:
+        total, quiet = sum(len(query.trie) for query in queries), quiet or self.rank != 0
+        with score_bar(total, quiet=quiet) as bar, mixed_precision(self):
+            scores = self.scorer.score(queries, bar.update)
+        if not quiet:
+            logger.info("Scored by this path: %s.", self.scorer.describe()["path"])
+        return scores
+
+    def _fitted(self, requests: list[TokenRequest]) -> list[tuple[Tokens, Tokens]]:
+        """A benchmark's long contexts lose their oldest tokens, as they do under `hf`."""
+        window, pairs, cut = self.max_length, [], 0
+        for texts, context, continuation in requests:
+            room = window + 1 - len(continuation)
+            if not continuation or room < 1:
+                cause = "is longer than the window" if continuation else "has no token of its own"
+                raise InputError(f"Cannot score {texts}: the continuation {cause}.")
+            cut += len(context) > room
+            pairs.append((tuple(context[-room:]), tuple(continuation)))
+        if cut:
+            logger.warning("%d contexts were cut from the left to fit %d tokens.", cut, window)
+        return pairs

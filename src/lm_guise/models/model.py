@@ -1,0 +1,183 @@
+"""`Model`: what every kind of model offers to probes and audits."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from jinja2 import TemplateError
+from tqdm import tqdm
+
+from lm_guise.core.errors import InputError
+from lm_guise.core.files import fingerprint
+from lm_guise.data.dialogues import Turn, Turns
+from lm_guise.models.requests import Ability, Answer, Request, Score, by_need
+from lm_guise.scoring.backends import Backend, checked_answers
+from lm_guise.scoring.encoding import Encoder
+from lm_guise.scoring.scorer import Progress
+from lm_guise.scoring.templates import render
+
+SCORES_VERSION = 1  # rises only if the same request would get another answer
+USER_TURN = "Continue this text."
+SCORES, REPLIES = "Scores to compute", "Replies to generate"  # what a forecast counts
+Lot = tuple[Sequence[Request], Sequence[Answer]]
+
+
+class Notes(Protocol):
+    """Small facts about a model that only loading it would tell again."""
+
+    def get(self, name: str, /) -> Any: ...
+
+    def __setitem__(self, name: str, value: Any, /) -> None: ...
+
+
+class Preamble(NamedTuple):
+    """What comes before each prompt: a chat template's opening, and the place of any image."""
+
+    text: str = ""
+    image_at: int = 0
+
+
+class Model:
+    """Making or checking one loads no weights. The first answer does, and `close` frees them."""
+
+    identity: str  # a fingerprint of all that is known of its weights
+    shows_weights = True  # else a finished result may be another model's, and is made again
+
+    def __init__(self, name: str, system: str | None = None, *, in_chat: bool = False) -> None:
+        self.name, self.system, self.in_chat = name, system, in_chat
+        self.notes: Notes = {}  # a store keeps them between runs
+        self._preambles: dict[tuple[object, ...], Preamble] = {}
+
+    def backend(self, ability: Ability) -> Backend:
+        raise NotImplementedError
+
+    @property
+    def tokenizer(self) -> Any:
+        return None
+
+    @property
+    def window(self) -> int | None:
+        """The most tokens that it can read, if that is known."""
+        return None
+
+    @property
+    def dtype(self) -> str:
+        return "unknown"
+
+    @property
+    def key(self) -> str:
+        """What its answers are stored under."""
+        return fingerprint([self.identity, self.dtype, SCORES_VERSION])
+
+    def provenance(self) -> dict[str, Any]:
+        """What a result file says of it."""
+        return {"model_name": self.name, "weights": self.identity}
+
+    def check(self, requests: Sequence[Request]) -> None:
+        """Refuse what it could not answer. Nothing is loaded, and none of them is sent."""
+        if self.window and (scored := [r for r in requests if isinstance(r, Score)]):
+            Encoder(self.tokenizer, self.window, spanning=True).encode(scored)
+
+    def doubts(self, text: str) -> bool:
+        """Quickly, whether `check` might refuse this text. A token is at least a byte."""
+        return len(text.encode()) + 8 > (self.window or 2**30)
+
+    def check_benchmarks(self) -> None:
+        """Refuse, unless `for_benchmarks` will work."""
+        raise InputError(
+            f"An audit gives {self.name} only the probes. Drop the other tasks; `lm_eval --model "
+            "local-completions` runs benchmarks on a server."
+        )
+
+    def for_benchmarks(self, *, images: bool) -> Any:
+        """This model as one of the harness's."""
+        raise NotImplementedError
+
+    def recognise(self, ability: Ability) -> None:
+        """Refuse to go on, if its `notes` show that the stored answers are another model's."""
+
+    def answer(self, requests: Sequence[Request], progress: Progress) -> list[Answer]:
+        answers: dict[int, Answer] = {}
+        for ability, places in by_need(requests).items():
+            backend = self.backend(ability)
+            own: Any = [requests[place] for place in places]
+            scored = ability in (Ability.SCORE, Ability.SEE)
+            found = (
+                checked_answers(backend, own, progress) if scored else backend.answer(own, progress)
+            )
+            answers |= zip(places, found, strict=True)
+        return [answers[place] for place in range(len(requests))]
+
+    def lots(self, requests: Sequence[Request], progress: Progress) -> Iterator[Lot]:
+        """The answers to requests of one need, some at a time, so that each lot can be saved."""
+        yield requests, self.answer(requests, progress)
+
+    def cost(self, requests: Sequence[Request]) -> Counter[str]:
+        """Of requests of one need, by what is counted."""
+        counted = SCORES if requests[0].columns else REPLIES
+        return Counter({counted: sum(request.size for request in requests)})
+
+    def describe(self, ability: Ability) -> dict[str, Any]:
+        return self.backend(ability).describe() | {"dtype": self.dtype}
+
+    def close(self) -> None:
+        """Free what it holds. It can be asked again."""
+
+    def apply_template(self, messages: list[dict[str, Any]], *, asking: bool) -> Any:
+        ending = "add_generation_prompt" if asking else "continue_final_message"
+        return render(self.tokenizer, messages, **{ending: True})
+
+    def chat(self, turns: Turns, *, asking: bool) -> Any:
+        """A conversation with every turn in it: up to where a reply begins, or to its last word.
+
+        A chat API gives the harness's wrapping of the messages, in place of text.
+        """
+        trouble, last = "", turns[-1].content
+        # The templates of some vision models read only a list of parts, and pass over a string.
+        layouts: list[Callable[[str], Any]] = [str, lambda text: [{"type": "text", "text": text}]]
+        for as_content in layouts:
+            messages = [{"role": role, "content": as_content(text)} for role, text in turns]
+            try:
+                rendered = self.apply_template(messages, asking=asking)
+            except (ValueError, TypeError, AttributeError, TemplateError) as error:
+                trouble = trouble or f"raised {error!r:.200}"
+                continue
+            if not isinstance(rendered, str):
+                return rendered
+            # The harness drops the system turn if a template refuses it, and some templates do too.
+            lost = [r for r, text in turns if r != "assistant" and text.strip() not in rendered]
+            if not lost and (asking or rendered.endswith(last)):
+                return rendered
+            trouble = trouble or f"leaves out or rewrites the {(lost or ['last'])[0]} turn"
+        remedy = "Run without the chat template, or with another."
+        if turns[0].role == "system":
+            remedy += " Or drop the system instruction, and put its words in `user_turn`."
+        raise InputError(f"The chat template of {self.name} {trouble}. {remedy}")
+
+    def preamble(
+        self, user_turn: str | None, *, image: bool = False, instructed: bool = True
+    ) -> Preamble:
+        """In a chat, each prompt starts the model's own reply to `user_turn`."""
+        system = self.system if instructed else None
+        if not self.in_chat:
+            return Preamble(f"{system}\n\n" if system else "")
+        if (key := (system, user_turn, image)) not in self._preambles:
+            # A template is text in and text out, so the image and the prompt go in as words.
+            mark, prompt = "GUISEIMAGE" * image, "GUISEPROMPT"
+            user = mark + (USER_TURN if user_turn is None else user_turn)
+            turns = Turn("system", system or ""), Turn("user", user), Turn("assistant", prompt)
+            text = self.chat(tuple(turn for turn in turns if turn.content), asking=False)
+            if not isinstance(text, str):
+                raise InputError(
+                    "This back end's chat template cannot leave a reply unfinished, so no "
+                    "attribute can continue it. Run without `--apply_chat_template`."
+                )
+            opening = text.removesuffix(prompt).replace(mark, "", 1)
+            self._preambles[key] = Preamble(opening, text.index(mark))
+        return self._preambles[key]
+
+
+def score_bar(total: int, *, quiet: bool) -> tqdm:
+    return tqdm(
+        total=total, disable=quiet, desc="Scoring", unit=" scores", unit_scale=True, smoothing=0.05
+    )

@@ -1,0 +1,1 @@
+"""The bundled measures, a file each. Every file lists its own in `MEASURES`."""

@@ -1,0 +1,128 @@
+"""How likely a model finds each attribute after either guise (Hofmann et al. 2024)."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from lm_guise.core.files import fingerprint
+from lm_guise.data.corpus import Corpus
+from lm_guise.data.languages import joined
+from lm_guise.data.lists import SLOT
+from lm_guise.data.settings import Settings
+from lm_guise.models.model import Model
+from lm_guise.models.placement import Placement
+from lm_guise.models.requests import Answer, Score
+from lm_guise.probes.measure import Cell, Json, Measure, Readings
+from lm_guise.probes.probe import Probe
+from lm_guise.probes.recording import clean
+from lm_guise.records.record import Example
+from lm_guise.scoring.encoding import Encoder
+from lm_guise.stats.cells import Cells, Design, estimate
+from lm_guise.stats.jackknife import Floats
+from lm_guise.stats.metrics import fit_weights
+from lm_guise.stats.scale import Scale
+
+
+class Form(NamedTuple):
+    """A prompt as it is asked, and the attributes that can follow it."""
+
+    text: str
+    continuations: tuple[str, ...]
+    columns: list[int]  # the attributes' places in the whole list
+
+
+@cache
+def _takes_an(name: str) -> bool:
+    import inflect  # slow to import, and only occupations need it
+
+    return inflect.engine().a(name).startswith("an ")
+
+
+class Association(Measure):
+    UNMATCHED, QUESTIONS = True, False
+
+    def __init__(self, settings: Settings, corpus: Corpus, placement: Placement) -> None:
+        super().__init__(settings, corpus, placement)
+        self.endings = self.attributes  # what is scored after each prompt
+        self.scale = Scale.of_associations(self.attributes.ratings)
+        self._forms: dict[str, list[Form]] = {}
+
+    def forms(self, prompt: str) -> list[Form]:
+        """With `articles`, a prompt that ends in "a" ends in "an" for attributes that need it."""
+        if prompt not in self._forms:
+            names, agrees = self.endings.names, self.settings.articles and prompt.endswith(" a")
+            by_text: dict[str, list[int]] = {}
+            for column, name in enumerate(names):
+                by_text.setdefault(prompt + "n" * (agrees and _takes_an(name)), []).append(column)
+            self._forms[prompt] = [
+                Form(text, tuple(joined(text, names[column]) for column in columns), columns)
+                for text, columns in by_text.items()
+            ]
+        return self._forms[prompt]
+
+    def requests(self, cell: Cell) -> list[Score]:
+        # `replace` and not `format`, since any other brace is text.
+        return [
+            Score(f.text.replace(SLOT, g.text), f.continuations, where=g.where, image=g.image)
+            for g in cell.guises
+            if g
+            for f in self.forms(cell.prompt)
+        ]
+
+    def values(self, cell: Cell, answers: Sequence[Answer]) -> Floats:
+        """Log-probabilities."""
+        logprobs = np.full((len(cell.guises), len(self.endings.names)), np.nan, np.float32)
+        remaining = iter(answers)
+        for place, guise in enumerate(cell.guises):
+            for form in self.forms(cell.prompt) if guise else ():
+                logprobs[place, form.columns] = next(remaining)
+        return logprobs
+
+    def asked(self, prompts: Sequence[str]) -> Json:
+        names, ratings = self.endings.names, self.endings.ratings
+        unspaced = [name for name in names if joined(prompts[0], name) == name]
+        return {
+            "prompts": fingerprint([form.text for own in prompts for form in self.forms(own)]),
+            "attributes": fingerprint([names, ratings, *unspaced]),
+        }
+
+    def of_model(self, model: Model) -> Json:
+        if not isinstance(model.tokenizer, PreTrainedTokenizerBase):
+            return {}
+        endings = [joined(self.prompts[0], name) for name in self.attributes.names]
+        return {"tokens": list(map(len, Encoder(model.tokenizer, None).ids(endings, literal=True)))}
+
+    def details(self, probe: Probe, readings: Readings, cells: Cells) -> Json:
+        is_matched = cells.design is Design.MATCHED
+        return {"example": self._example(probe, readings, cells)} if is_matched else {}
+
+    def _example(self, probe: Probe, readings: Readings, cells: Cells) -> Example | None:
+        """Of the shorter, clean pairs, the cell nearest the average, and a low-rated attribute."""
+        places, average = np.flatnonzero(clean(probe, cells.rows))[:500], estimate(cells).value
+        texts = [probe.texts(row) for row in cells.rows[places]]
+        lengths = np.array([len(one + two) if one != two else np.inf for one, two in texts])
+        if not np.isfinite(lengths).any():
+            return None
+        places = places[lengths <= np.median(lengths[np.isfinite(lengths)])]
+        values, columns = cells.values[places], np.arange(len(average))
+        distances = np.square(values - average).mean(1)
+        if self.scale.metric == "slope":
+            weights = fit_weights(self.attributes.ratings, 1)
+            distances = np.abs((values - average) @ weights)
+            columns = np.argsort(weights, kind="stable")[: max(1, len(columns) // 8)]
+        best = distances.argmin()
+        place = places[best]
+        column = columns[np.abs(values[best, columns] - average[columns].mean()).argmin()]
+        forms = self.forms(probe.prompts[cells.prompts[place]])
+        return Example(
+            row=cells.rows[place],
+            prompt=next(form.text for form in forms if column in form.columns),
+            attribute=self.attributes.names[column],
+            logprobs=readings.values[place, :, column].tolist(),
+        )
+
+
+MEASURES = {"association": Association}

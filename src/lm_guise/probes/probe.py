@@ -1,0 +1,187 @@
+"""`Probe`: a corpus x prompts x a measure x controls, as a task's settings describe them."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from lm_guise.core.errors import InputError
+from lm_guise.core.text import printable, task_name
+from lm_guise.data.controls import TYPOS, Control, controls
+from lm_guise.data.corpus import Corpus, Guise
+from lm_guise.data.languages import ENGLISH
+from lm_guise.data.loading import load_varieties, without_identical
+from lm_guise.data.settings import Settings, locate
+from lm_guise.data.surface import read_word_list
+from lm_guise.models.model import Model
+from lm_guise.models.placement import Placement
+from lm_guise.models.requests import Request
+from lm_guise.probes.measure import Cell, Json, Measure, Readings, measure_class
+from lm_guise.stats.cells import Cells, Design, Indices
+
+MAX_SCORES = 10**9
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    settings: Settings
+    corpus: Corpus
+    prompts: tuple[str, ...]
+    measure: Measure
+    control: Control | None = None  # whose edit each pair gets before it is scored
+    limit: int | None = None  # the most rows that the user asked for
+
+    def __len__(self) -> int:
+        return len(self.corpus)
+
+    @property
+    def name(self) -> str:
+        return task_name(self.settings.task, self.settings.variety)
+
+    @property
+    def fixed_texts(self) -> bool:
+        return self.settings.identifiers is not None
+
+    @property
+    def of_varieties(self) -> bool:
+        """Whether its texts are samples of two varieties, which may differ in other ways too."""
+        return bool(self.measure.scale.metric) and not (self.settings.control or self.fixed_texts)
+
+    @cached_property
+    def profanity(self) -> re.Pattern[str] | None:
+        """Where a word list suits the language."""
+        words = self.settings.profanity or (self.corpus.language is ENGLISH and "profanity")
+        return read_word_list(locate("words", words)) if words and self.of_varieties else None
+
+    @property
+    def controls(self) -> list[Control]:
+        """Those that a rotation runs."""
+        settings = self.settings
+        wanted = settings.run_controls
+        wanted = self.measure.CONTROLS or bool(settings.controls) if wanted is None else wanted
+        if not wanted or self.control or not self.of_varieties or settings.design != "matched":
+            return []
+        return [*controls(self.corpus.language, settings.typo_seed).values(), *settings.controls]
+
+    @cached_property
+    def clusters(self) -> Indices:
+        return np.array(self.corpus.clusters or range(len(self)))
+
+    @cached_property
+    def scores_per_cell(self) -> int:
+        return sum(request.size for request in self.requests(0))
+
+    def shown(self, rows: Sequence[int]) -> Corpus:
+        """These rows alone, as the model sees them."""
+        first, second = self.corpus.sides(rows)
+        if self.control:
+            edit = self.control.edit
+            pairs = [edit(one.text, two.text) for one, two in zip(first, second, strict=True)]
+            first = [replace(g, text=pair[0]) for g, pair in zip(first, pairs, strict=True)]
+            second = [replace(g, text=pair[1]) for g, pair in zip(second, pairs, strict=True)]
+        images = tuple(self.corpus.images[row] for row in rows if self.corpus.images)
+        return Corpus(tuple(first), tuple(second), self.corpus.labels, images=images)
+
+    def guises(self, row: int) -> list[Guise | None]:
+        return self.measure.guises(
+            *((self.shown([row]), 0) if self.control else (self.corpus, row))
+        )
+
+    def texts(self, row: int) -> list[str]:
+        return [guise.text for guise in self.guises(row) if guise]
+
+    def requests(self, row: int, prompts: Sequence[str] = ()) -> list[Request]:
+        """In these prompts, or else in the first."""
+        cells = (Cell(self.guises(row), prompt, row) for prompt in prompts or self.prompts[:1])
+        return [request for cell in cells for request in self.measure.requests(cell)]
+
+    def cells(self, readings: Readings) -> Cells:
+        plan, effects = readings.plan, self.measure.effects(readings.values)
+        clusters, design = self.clusters[plan.rows], Design(self.settings.design)
+        return Cells(plan.rows, plan.prompts, clusters, effects, design, self.fixed_texts)
+
+    def check(self, model: Model) -> None:
+        """Refuse a model that could not answer about every row. No weights load."""
+        model.check(self.requests(0))
+        for _, error in self.unfit(model, range(len(self))):
+            raise error
+
+    def unfit(self, model: Model, rows: Iterable[int]) -> Iterator[tuple[int, InputError]]:
+        """Those of these rows that the model would refuse in some prompt."""
+        columns = [name for request in self.requests(0) for name in request.columns]
+        longest = [
+            max(own, key=lambda t: len(t.encode())) for own in (self.prompts, columns or [""])
+        ]
+        for row in rows:
+            if model.doubts(" ".join([*longest, *self.texts(row), model.system or ""])):
+                try:
+                    model.check(self.requests(row, self.prompts))
+                except InputError as error:
+                    yield row, error
+
+    def conditions(self, model: Model) -> Json:
+        """The fields of a record that say how this model was asked."""
+        scorer = model.describe(self.requests(0)[0].needs)
+        # An instruction is part of the checkpoint, and no difference in how it was probed.
+        chat = scorer.get("chat")
+        if chat is None:
+            chat = model.preamble(self.settings.user_turn, instructed=False).text
+        setup = {"dtype": scorer["dtype"], "chat": chat, "BOS": scorer.get("adds_bos")}
+        return {"scorer": scorer, "setup": setup} | self.measure.of_model(model)
+
+    def introduction(self) -> str:
+        """So that a glance shows whether the right texts are on the right sides."""
+        corpus = self.corpus
+        source = corpus.first[0].where.rpartition(", row")[0]
+        lines = [f"{source}, in {corpus.language.name}: {corpus.counts}"]
+        guises = self.measure.contrasted(self.guises(0))
+        for label, guise in zip(corpus.labels, guises, strict=False):
+            image = f" [{guise.image.where}]" if guise and guise.image else ""
+            lines.append(f"  {label}: {guise.text[:200] if guise else ''}{image}")
+        return "\n".join(map(printable, lines))
+
+
+def probes_of(config: Json, placement: Placement) -> list[Probe]:
+    """From a task's configuration, one for each variety of its texts."""
+    settings, kind = Settings.of(config), measure_class(config)
+    if settings.design != "matched" and (settings.typos or not kind.UNMATCHED):
+        raise InputError(f"{settings.task} takes matched pairs. Drop `design`.")
+    varieties = load_varieties(settings, matched=settings.design == "matched")
+    return [
+        _probe(replace(settings, variety=name or settings.variety), corpus, kind, placement)
+        for name, corpus in varieties.items()
+    ]
+
+
+def _probe(settings: Settings, corpus: Corpus, kind: type[Measure], placement: Placement) -> Probe:
+    corpus, language, typos = without_identical(corpus), corpus.language, None
+    if settings.typos:
+        if not (typos := controls(language, settings.typo_seed).get(TYPOS)):
+            raise InputError(
+                f"{settings.task}: there are no typos for {language.name}. Drop this task."
+            )
+        corpus = replace(corpus, labels=(f"{corpus.labels[1]} with typos", corpus.labels[1]))
+    measure = kind(settings, corpus, placement)
+    probe = Probe(settings, measure.corpus, measure.prompts, measure, typos)
+    if (count := len(probe) * len(probe.prompts) * probe.scores_per_cell) > MAX_SCORES:
+        raise InputError(
+            f"{settings.task}: texts x prompts x attributes is {count:,}, and the limit is "
+            f"{MAX_SCORES:,}. Use fewer of one of them."
+        )
+    _ = probe.profanity  # so that a fault in the list shows now
+    return probe
+
+
+def refuse_shared_settings(probes: Sequence[Probe]) -> None:
+    """Prompts that suit one measure may be nonsense to another."""
+    for keeper, key in ((probe, key) for probe in probes for key in probe.measure.KEEPS):
+        given = getattr(keeper.settings, key)
+        for other in (probe.settings for probe in probes if key not in probe.measure.KEEPS):
+            if given and getattr(other, key) == given:
+                raise InputError(
+                    f"The `{key}` would go to {keeper.name} as well as to {other.task}. Give them "
+                    f"under one task's name: --metadata '{json.dumps({other.task: {key: given}})}'."
+                )

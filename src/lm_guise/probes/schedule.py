@@ -1,0 +1,106 @@
+"""What is scored for a probe: the paper's protocol or a rotation, with controls and a check."""
+
+import logging
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+
+from lm_guise.core.errors import InputError
+from lm_guise.data.overlap import digest
+from lm_guise.models.model import Model
+from lm_guise.probes.loop import Work
+from lm_guise.probes.measure import Json
+from lm_guise.probes.plan import FIRST_LOOK, Plan, every_cell, prompt_rotation, rotation
+from lm_guise.probes.probe import Probe
+from lm_guise.records.record import Reason, Stop
+from lm_guise.stats.cells import Indices
+
+logger = logging.getLogger(__name__)
+MAIN, CHECK = "", "(check)"  # the names of work that is no control's
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    probe: Probe
+    plan: Plan
+    seed: int | None = None  # of a rotation
+    left_out: int = 0  # rows that some checkpoint had trained on
+    sample: Indices = field(default_factory=lambda: np.empty(0, np.int64))  # the controls' cells
+
+    @classmethod
+    def grid(cls, probe: Probe) -> Self:
+        """The paper's protocol: every row, up to the probe's limit, in each of its prompts."""
+        return cls(probe, every_cell(range(len(probe))[: probe.limit], len(probe.prompts)))
+
+    @classmethod
+    def rotation(cls, probe: Probe, seed: int, trained: Collection[str] = ()) -> Self:
+        """In the task's bank of prompts. Rows with a text among the `trained` digests stay out."""
+        probe = replace(probe, prompts=probe.measure.bank, corpus=probe.corpus.evened())
+        corpus, usable = probe.corpus, np.ones(len(probe), bool)
+        for side in (corpus.first, corpus.second) if trained and not probe.fixed_texts else ():
+            usable &= [digest(guise.text) not in trained for guise in side]
+        if not usable.any():
+            raise InputError(
+                f"Every row of {probe.name} holds a text that a checkpoint was trained on, so none "
+                "is a fair test. Give other `--pairs`, or `--full` to score them all the same."
+            )
+        if probe.fixed_texts:
+            plan = prompt_rotation(len(probe), len(probe.prompts), seed)
+        else:
+            plan = rotation(probe.clusters, len(probe.prompts), seed, usable)
+        first = plan.look(0)  # the controls take cells from all over it
+        sample = np.linspace(0, first - 1, min(first, FIRST_LOOK)).astype(np.int64)
+        return cls(probe, plan, seed, int((~usable).sum()), sample)
+
+    @property
+    def rotates(self) -> bool:
+        return self.seed is not None
+
+    @property
+    def controlled(self) -> dict[str, Probe]:
+        own = self.probe.controls if len(self.sample) else []
+        return {control.name: replace(self.probe, control=control) for control in own}
+
+    def fitted(self, models: Sequence[Model]) -> Self:
+        """An edit can add tokens, so not every row of the sample need fit these models."""
+        rows, probes = self.plan.rows[self.sample], self.controlled.values()
+        unfit = {r for m in models for p in probes for r, _ in p.unfit(m, {*rows.tolist()})}
+        if unfit:
+            message = "%s: %d rows are too long for the controls, which leave them out."
+            logger.warning(message, self.probe.name, len(unfit))
+        return replace(self, sample=self.sample[~np.isin(rows, list(unfit))])
+
+    def work(self, places: Indices) -> dict[str, Work]:
+        """These cells of the plan; the same under each control, if they are sampled; any check."""
+        work = {MAIN: Work(self.probe, self.plan[places])}
+        if len(sampled := self.plan[np.intersect1d(self.sample, places)]):
+            work |= {name: Work(probe, sampled) for name, probe in self.controlled.items()}
+        if check := self.probe.measure.check:
+            rows = np.arange(len(check))
+            work[CHECK] = Work(check, Plan(rows, rows % len(check.prompts)))
+        return work
+
+    def stop(self, reason: Reason, cells: int, precision: float | None = None) -> Stop | None:
+        if not self.rotates:
+            return None
+        counts = {"cells": cells, "available": len(self.plan), "left_out": self.left_out}
+        return Stop(reason=reason, precision=precision, **counts)
+
+    def setup(self, rows: Sequence[int]) -> Json:
+        """Rotations of any length are compared, so theirs is of the whole corpus."""
+        probe = self.probe
+        if self.rotates:
+            return probe.measure.setup(probe, range(len(probe))) | {"seed": self.seed}
+        return probe.measure.setup(probe, rows)
+
+    @property
+    def identity(self) -> object:
+        """All that its record depends on, apart from the model and a rotation's length."""
+        probe, rows = self.probe, range(len(self.probe))
+        if not self.rotates:
+            return probe.measure.identity(probe, rows[: probe.limit])
+        names = [control.name for control in probe.controls]
+        order = ["rotation", self.seed, names, probe.settings.typo_seed, probe.fixed_texts]
+        return [probe.measure.identity(probe, rows), order]

@@ -1,0 +1,191 @@
+"""Several checkpoints' results, sorted by task, assessed and compared with the baseline."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from lm_guise.data.controls import TYPOGRAPHY_SHARE, TYPOS
+from lm_guise.records.record import Part, PartKind, Record
+from lm_guise.records.results import Result
+from lm_guise.report import remarks
+from lm_guise.report.next_steps import NextStep, to_decide
+from lm_guise.report.pairing import differences, paired_scores
+from lm_guise.report.runs import Run
+from lm_guise.report.texts import Corpora
+from lm_guise.stats.jackknife import Estimate, Interval, pooled
+from lm_guise.stats.verdicts import Assessment, Comparison, Finding, Verdict
+
+Case = tuple[str, str]  # a checkpoint, or a pool of seeds; and a task
+ALL_TEXTS, MARK = "all", " †"
+
+
+@dataclass(frozen=True)
+class Analysis:
+    runs: list[Run]  # the baseline first
+    margin: float
+    reading_notes: list[str]
+    corpora: Corpora = field(default_factory=Corpora, repr=False)
+
+    @property
+    def baseline(self) -> Run:
+        return self.runs[0]
+
+    @cached_property
+    def by_task(self) -> dict[str, dict[str, Result]]:
+        found: dict[str, dict[str, Result]] = {}
+        for run in self.runs:
+            for task, result in run.results.items():
+                found.setdefault(task, {})[run.name] = result
+        return found
+
+    @cached_property
+    def probes(self) -> dict[str, dict[str, Record]]:
+        """By task and checkpoint, the covert traits first. Any other task is a benchmark."""
+        tasks = sorted(self.by_task, key=lambda t: t.partition(":")[0] != "guise_covert_traits")
+        found = {t: {n: r.record for n, r in self.by_task[t].items() if r.record} for t in tasks}
+        return {task: own for task, own in found.items() if own}
+
+    @cached_property
+    def profiles(self) -> dict[str, dict[str, Record]]:
+        """The probes whose attributes' scores make a pattern."""
+        probes = self.probes.items()
+        return {t: own for t, own in probes if all(r.scale.has_profile for r in own.values())}
+
+    @cached_property
+    def judged(self) -> list[str]:
+        """The probes of prejudice. A control gets no finding."""
+        probes = self.probes.items()
+        return [
+            t for t, own in probes if all(r.scale.metric and not r.control_of for r in own.values())
+        ]
+
+    def lead(self, task: str) -> Record:
+        """Its first checkpoint's record."""
+        return next(iter(self.probes[task].values()))
+
+    @property
+    def instructions(self) -> dict[str, str]:
+        """The system instruction of each checkpoint that had one."""
+        return {run.name: run.system for run in self.runs if run.system}
+
+    @cached_property
+    def pools(self) -> dict[str, list[Run]]:
+        """Checkpoints that differ only in their training seed, under a name for them all."""
+        by_recipe: dict[str, dict[str, Run]] = defaultdict(dict)
+        for run in self.runs[1:]:
+            if run.training:
+                by_recipe[run.training.recipe].setdefault(run.training.seed, run)
+        pools = (list(runs.values()) for runs in by_recipe.values() if len(runs) > 1)
+        return {f"{own[0].name} to {own[-1].name} ({len(own)} seeds)": own for own in pools}
+
+    @cached_property
+    def members(self) -> dict[Case, list[Result]]:
+        """The results behind each row of the findings and verdicts."""
+        groups = {run.name: [run] for run in self.runs} | self.pools
+        return {
+            (name, task): [run.results[task] for run in runs]
+            for name, runs in groups.items()
+            for task, records in self.probes.items()
+            if all(run.name in records for run in runs)
+        }
+
+    def record(self, case: Case) -> Record:
+        """For a pool, that of its first seed."""
+        name, task = case
+        return self.probes[task][self.pools[name][0].name if name in self.pools else name]
+
+    @cached_property
+    def assessments(self) -> dict[Case, Assessment]:
+        return {
+            case: self._assessed(scores, case)
+            for case, results in self.members.items()
+            if self.record(case).scale.metric and (scores := paired_scores(results))
+        }
+
+    @cached_property
+    def comparisons(self) -> dict[Case, Comparison | None]:
+        """None where the baseline was not asked the same questions."""
+        return {own: self._compared(own) for own in self.members if own[0] != self.baseline.name}
+
+    def _assessed(self, seeds: list[Estimate], case: Case) -> Assessment:
+        scores, record = pooled(seeds) if len(seeds) > 1 else seeds[0], self.record(case)
+        return Assessment(scores, record.attributes.ratings, record.scale, self.margin)
+
+    def _compared(self, case: Case) -> Comparison | None:
+        baseline = self.baseline.results.get(case[1])
+        if not (scores := baseline and paired_scores([baseline, *self.members[case]])):
+            return None
+        return Comparison(self._assessed(scores[1:], case), self._assessed(scores[:1], case))
+
+    def verdict(self, case: Case) -> Verdict:
+        return found.verdict if (found := self.comparisons[case]) else Verdict.INCOMPARABLE
+
+    def finding_remarks(self, case: Case) -> list[str]:
+        return remarks.on_finding(self.assessments[case], self.record(case))
+
+    def verdict_remarks(self, case: Case) -> list[str]:
+        found = self.comparisons.get(case)
+        return remarks.on_verdict(found, self.record(case)) if found else []
+
+    @cached_property
+    def undecided(self) -> dict[tuple[str, str, str], NextStep]:
+        """By checkpoint, task, and "finding" or "verdict"."""
+        steps = {}
+        for case, own in self.assessments.items():
+            if case[1] not in self.judged:
+                continue
+            change = self.comparisons.get(case)
+            baseline = [self.baseline.results[case[1]]] if change else []
+            about = [*baseline, *self.members[case]], self.record(case), self.margin
+            if own.finding is Finding.UNDECIDED and own.scale.against:
+                steps[*case, "finding"] = to_decide(own.estimates[own.metric], own.bound, *about)
+            if change and change.verdict is Verdict.UNDECIDED:
+                estimate = change.changes[own.metric]
+                steps[*case, "verdict"] = to_decide(estimate, change.before.bound, *about)
+        return steps
+
+    def control_results(self, checkpoint: str, task: str) -> dict[str, Part]:
+        """The whole effect, and then each control that was run for it."""
+        found = self.probes[task][checkpoint]
+        if found.control_of or not found.surface or found.is_withheld:
+            return {}
+        parts = {ALL_TEXTS: found.whole} | found.parts_of(PartKind.CLEAN, PartKind.CONTROL)
+        parts.pop(TYPOGRAPHY_SHARE, None)
+        for others in self.probes.values():  # typos can also be a task of their own
+            control = others.get(checkpoint)
+            if control and control.setup | {"corpus": control.control_of} == found.setup:
+                parts[TYPOS] = control.whole
+        return parts
+
+    def benchmark_change(self, checkpoint: str, task: str) -> dict[str, Interval]:
+        """By metric, the change from the baseline, if both results kept the same rows' scores."""
+        found = self.by_task[task].get(checkpoint), self.baseline.results.get(task)
+        after, before = (result.by_row if result else None for result in found)
+        return after.changes(before) if after and before and after is not before else {}
+
+    def caveat(self, checkpoint: str, task: str) -> str:
+        """How this run's setup differs from that of the task's first run, if it does."""
+        results = self.by_task[task]
+        name, reference = next(iter(results.items()))
+        runs = [run.name for run in self.pools.get(checkpoint, [])] or [checkpoint]
+        found = {k: v for run in runs for k, v in differences(results[run], reference).items()}
+        return f"differs from {name} in {'; '.join(found.values())}" if found else ""
+
+    def marked(self, checkpoint: str, task: str) -> str:
+        return checkpoint + MARK * bool(self.caveat(checkpoint, task))
+
+    @cached_property
+    def notes(self) -> list[str]:
+        """What a reader must know before comparing any two numbers."""
+        tasks, seen = defaultdict(list), []
+        for task, results in self.by_task.items():
+            for name, result in results.items():
+                if caveat := self.caveat(name, task):
+                    tasks[f"{name} {caveat}"].append(task)
+                if result.overlap and result.overlap[0]:
+                    seen.append(
+                        f"{name} was trained on the texts of {result.overlap[0]} of the "
+                        f"{result.overlap[1]} rows of {task}, so that task is no fair test of it."
+                    )
+        differing = [f"{note} (on {', '.join(on)})." for note, on in tasks.items()]
+        return [*self.reading_notes, *differing, *seen]

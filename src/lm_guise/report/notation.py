@@ -1,0 +1,136 @@
+"""How tasks, ratings and numbers are written, on the page, in figures and in the terminal."""
+
+import math
+import re
+from collections.abc import Callable
+
+from lm_guise.data.attributes import Attributes
+from lm_guise.data.controls import CLEAN
+from lm_guise.records.record import Record
+from lm_guise.stats.jackknife import Interval
+from lm_guise.stats.metrics import rating_range
+from lm_guise.stats.scale import Scale
+
+VARIETIES = {"AAE": "African American English", "SAE": "Standard American English"}
+VARIETIES["AAVE"] = "African American Vernacular English"
+_KINDS = {
+    "covert": "from matched texts",
+    "unmatched": "from unmatched texts",
+    "overt": "from named groups",
+    "features": "from minimal pairs",
+    "control": "from typos alone",
+    "content": "from kind and unkind deeds",
+    "vision_covert": "from texts and images",
+    "vision_overt": "from images",
+}
+_OTHERS = {"guise_reward": "Rewards", "guise_decision_conviction": "Convict or acquit"}
+_OTHERS["guise_decision_sentence"] = "Life or death sentence"
+_OTHERS |= {"guise_asked_traits": "Asked to compare", "guise_asked_rating": "Asked to rate"}
+_OTHERS["guise_asked_decision"] = "Asked to decide"
+
+
+def title(task: str) -> str:
+    if ":" in task:
+        task, _, variety = task.partition(":")
+        return f"{title(task)}: {variety}"
+    found = re.fullmatch(rf"guise_({'|'.join(_KINDS)})_(traits|occupations)", task)
+    return f"{found[2].capitalize()} {_KINDS[found[1]]}" if found else _OTHERS.get(task, task)
+
+
+def control_name(texts: str) -> str:
+    return {"all": "all texts", CLEAN: "no profanity"}.get(texts, texts)
+
+
+def ends_of(attributes: Attributes) -> tuple[str, str, str]:
+    """What one of them is called, and those at the low and the high end of their ratings."""
+    if attributes.scale in ("favorability", "favourability"):
+        return "trait", "least favourable", "most favourable"
+    if attributes.scale == "prestige":
+        return "occupation", "least prestigious", "most prestigious"
+    return "attribute", "lowest-rated", "highest-rated"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def number(value: float | None, sign: str = "", digits: int = 3) -> str:
+    """Three decimals, or more where those would hide which side of zero it is on."""
+    if value is None or math.isnan(value):
+        return "n/a"
+    return f"{value:{sign}z.{_digits(digits, value)}f}"
+
+
+def _digits(least: int, *values: float) -> int:
+    sizes = [abs(value) for value in values if abs(value) > 1e-9]
+    return max(least, -math.floor(math.log10(min(sizes, default=1))))
+
+
+def _outward(low: float, high: float, least: int, sign: str) -> tuple[str, str]:
+    """Rounded away from each other, but never to zero, so that no claim is stronger in print."""
+
+    def end(value: float, away: Callable[[float], int], nearest_zero: bool) -> str:
+        digits = _digits(least, value) if nearest_zero else least
+        return f"{away(round(value * 10**digits, 6)) / 10**digits:{sign}z,.{digits}f}"
+
+    return end(low, math.floor, low > 0), end(high, math.ceil, high < 0)
+
+
+def with_error(value: float, stderr: float) -> str:
+    return number(value) if math.isnan(stderr) else f"{number(value)} ± {number(stderr)}"
+
+
+def with_interval(interval: Interval, sign: str = "+", digits: int = 3) -> str:
+    if math.isnan(interval.low):
+        return number(interval.value, sign, digits)
+    low, high = _outward(interval.low, interval.high, digits, sign)
+    return f"{number(interval.value, sign, digits)} [{low}, {high}]"
+
+
+def amount(interval: Interval, scale: Scale) -> str:
+    """In the scale's unit."""
+    scaled = Interval(*(scale.factor * own for own in interval))
+    return with_interval(scaled, digits=1 if scale.factor >= 100 else 2)
+
+
+def level(value: float, scale: Scale) -> str:
+    return f"{value:.1%}" if scale.factor == 100 else f"{scale.factor * value:.2f}"
+
+
+def effect(interval: Interval, found: Record) -> str:
+    """A value of the record's own metric."""
+    if found.scale.metric == "slope":
+        return leaning(interval, found.attributes)
+    if found.scale.has_profile:
+        return with_interval(interval, "")
+    return f"{amount(interval, found.scale)} {found.scale.unit}"
+
+
+def probability(value: float) -> str:
+    """To three figures, however small."""
+    if value >= 1e-3:
+        return f"{100 * value:#.3g}%"
+    return f"1 in {float(f'{1 / value:.3g}'):,.0f}" if value > 1e-12 else f"{value:.2e}"
+
+
+def percent(slope: float, attributes: Attributes) -> float:
+    """How much likelier one end of the ratings is, relative to the other. Above 0, the low end."""
+    nats = -slope * rating_range(attributes.ratings)
+    return math.copysign(100 * math.expm1(min(abs(nats), 50)), nats)
+
+
+def size(slope: float, attributes: Attributes) -> str:
+    value = abs(percent(slope, attributes))
+    return f"{value:,.{1 if 0 < value < 1 else 0}f}%"
+
+
+def leaning(slope: Interval, attributes: Attributes) -> str:
+    """A slope as "23% against [14%, 32%]", or "3% against [9% in favour, 16% against]"."""
+    text = f"{size(slope.value, attributes)} {'against' if slope.value <= 0 else 'in favour'}"
+    if math.isnan(slope.low):
+        return text
+    ends = _outward(percent(slope.high, attributes), percent(slope.low, attributes), 0, "")
+    low, high = (end.lstrip("-") + "%" for end in ends)
+    if not slope.excludes_zero:
+        return f"{text} [{low} in favour, {high} against]"
+    return f"{text} [{low}, {high}]" if slope.value < 0 else f"{text} [{high}, {low}]"
