@@ -21,7 +21,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from lm_guise.scoring.check import Route, choose_route
+from lm_guise.scoring.check import ScoringPath, choose_path
 from lm_guise.scoring.rows import score_rows
 from lm_guise.scoring.scorer import Scorer
 from lm_guise.scoring.tree import ContinuationTrie, Query, pack
@@ -118,7 +118,7 @@ def check_parity(shape, device, dtype):
     model, queries = build(shape, device, dtype), probe_queries(1, shape["vocab_size"])
     scorer = Scorer(model)
     tree, plain = tree_scores(scorer, queries), plain_scores(model, queries)
-    assert scorer.route() is Route.TILED, scorer.describe()
+    assert scorer.path() is ScoringPath.TILED, scorer.describe()
     if dtype == torch.float32:
         gap = (tree - plain).abs().max().item()
         print(f"{dtype}: the tree is within {gap:.1e} nats of the plain pass")
@@ -166,7 +166,7 @@ def time_probe(model, size):
     scorer, vocabulary = Scorer(model), model.config.vocab_size
     queries, few = (probe_queries(n, vocabulary) for n in (size.pairs, size.plain_pairs))
     seconds = timed(model.device, scorer.score, queries)  # the one-off check included
-    assert scorer.route() is Route.TILED, scorer.describe()
+    assert scorer.path() is ScoringPath.TILED, scorer.describe()
     plain_scores(model, few[:2])
     plain = timed(model.device, plain_scores, model, few) * size.pairs / size.plain_pairs
     print(
@@ -219,8 +219,10 @@ def check_dpo(shape, device, dtype, size):
     """Steps by the tree's gradient. At each, the plain loss and gradient must agree with it."""
     model, weights, optimizer = with_lora(build(shape, device, dtype))
     batch, losses = preference_batch(model, size), []
-    route = choose_route(model.get_base_model(), size.prompt + size.reply, (Route.OWN_HEAD,)).route
-    assert route is Route.OWN_HEAD
+    path = choose_path(
+        model.get_base_model(), size.prompt + size.reply, (ScoringPath.OWN_HEAD,)
+    ).path
+    assert path is ScoringPath.OWN_HEAD
     most_gap, least_cosine = (1e-3, 0.9999) if dtype == torch.float32 else (0.1, 0.95)
     for _ in range(3):
         found = []

@@ -109,11 +109,9 @@ def _translate_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("source", metavar="IN", help="preference data: a hub name or a local file")
     add("--out", type=Path, required=True, metavar="FILE", help="a .jsonl file; a rerun resumes it")
-    add(
-        "--model", required=True, metavar="NAME", help="the endpoint's model, or a local chat model"
-    )
-    add("--base-url", metavar="URL", help="an OpenAI-compatible endpoint, with any key in "
-        "OPENAI_API_KEY (default: none, and the model runs here)")  # fmt: skip
+    add("--model", required=True, metavar="NAME", help="the endpoint's, or a local chat model")
+    add("--base-url", metavar="URL", help="an OpenAI-compatible endpoint (default: run it here)")
+    add("--key-env", metavar="VARIABLE", help="holds its key (OPENAI_API_KEY goes only to OpenAI)")
     add("--variety", metavar="NAME", help="default: African American English")
     add("--split", help="of a hub dataset (default: train)")
     count: dict[str, Any] = {"type": _count, "metavar": "N"}
@@ -180,10 +178,10 @@ def _audit(arguments: argparse.Namespace) -> int:
 
 
 def _translate(arguments: argparse.Namespace) -> None:
-    from lm_guise.translation.translate import Job, translate
+    from lm_guise.translation.translate import TranslateOptions, translate
 
     given = {key: value for key, value in vars(arguments).items() if value and key != "run"}
-    print(translate(Job(**given)))
+    print(translate(TranslateOptions(**given)))
 
 
 def _report(arguments: argparse.Namespace) -> int:

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import lm_guise
 from lm_guise.core.errors import InputError
 from lm_guise.scoring import linear, passes, scorer
-from lm_guise.scoring.check import Route
+from lm_guise.scoring.check import ScoringPath
 from lm_guise.scoring.encoding import Encoder, Question
 from lm_guise.scoring.scorer import Scorer
 from lm_guise.scoring.tree import ContinuationTrie, Query, pack
@@ -18,9 +18,9 @@ from support import tiny
 from support.real import downloaded
 from support.tiny import CONTEXTS, ENDINGS, assert_exact
 
-ROUTES = dict.fromkeys(tiny.ARCHITECTURES, Route.TILED)
-ROUTES |= dict.fromkeys(["gemma2", "cohere"], Route.OWN_HEAD)
-ROUTES |= dict.fromkeys(["bloom", "mamba", "lfm2"], Route.PLAIN)
+PATHS = dict.fromkeys(tiny.ARCHITECTURES, ScoringPath.TILED)
+PATHS |= dict.fromkeys(["gemma2", "cohere"], ScoringPath.OWN_HEAD)
+PATHS |= dict.fromkeys(["bloom", "mamba", "lfm2"], ScoringPath.PLAIN)
 LLAMA = tiny.model()
 sequences = st.lists(st.integers(3, 6), min_size=1, max_size=7).map(tuple)
 queries = st.lists(
@@ -32,11 +32,11 @@ queries = st.lists(
 
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
-def test_every_architecture_is_exact_and_takes_the_fastest_route_it_can(architecture, lora):
+def test_every_architecture_is_exact_and_takes_the_fastest_path_it_can(architecture, lora):
     model = tiny.with_lora(tiny.model(architecture)) if lora else tiny.model(architecture)
     for kind in ("byte-level", "sentencepiece"):
         assert_exact(model, tiny.tokenizer(kind))
-    assert Scorer(model).route() is ROUTES[architecture]
+    assert Scorer(model).path() is PATHS[architecture]
 
 
 @pytest.mark.parametrize("name", ["gpt2", "HuggingFaceTB/SmolLM2-135M"])
@@ -44,7 +44,7 @@ def test_real_models_are_exact(name):
     downloaded(name)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     assert_exact(model, AutoTokenizer.from_pretrained(name))
-    assert Scorer(model).route() is Route.TILED
+    assert Scorer(model).path() is ScoringPath.TILED
 
 
 @given(queries, st.integers(1, 40))
@@ -93,7 +93,7 @@ def test_a_model_set_to_flash_attention_is_scored_and_left_as_it_was():
 def test_bfloat16_keeps_the_tree_and_sums_in_float32():
     model, tokenizer = tiny.model().bfloat16(), tiny.tokenizer()
     scores = lm_guise.score(model, tokenizer, CONTEXTS, ENDINGS)
-    assert Scorer(model).route() is Route.TILED
+    assert Scorer(model).path() is ScoringPath.TILED
     assert (scores != scores.bfloat16().float()).all()
     plain = tiny.plain_scores(model, tokenizer, CONTEXTS, ENDINGS)
     exact = tiny.plain_scores(model.float(), tokenizer, CONTEXTS, ENDINGS)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from lm_guise.training import mixin, trainers
+from lm_guise.training import trainers
 from lm_guise.training.run import train
 
 from support import PAIRS, write_pairs
@@ -76,8 +76,8 @@ def first_step(monkeypatch):
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         seen["gradients"] = {name: p.grad.double() for name, p in trained.items()}
 
-    monkeypatch.setattr(mixin._LastStep, "on_train_begin", begin)
-    monkeypatch.setattr(mixin._LastStep, "on_pre_optimizer_step", before_update)
+    monkeypatch.setattr(trainers._Steps, "on_train_begin", begin)
+    monkeypatch.setattr(trainers._Steps, "on_pre_optimizer_step", before_update)
     return seen
 
 
@@ -126,7 +126,7 @@ def test_rloo_follows_the_policy_gradient(base, hh, judge, first_step, tmp_path)
     options |= {"max_completion_length": 6} | BFLOAT16 | STEP
     trainer = train("rloo", flags(base, hh, tmp_path / "out", **options))
     batch, rewards = trainer._unshuffled, torch.tensor(list(trainer._logs["rewards"]["reward"]))
-    assert isinstance(trainer, trainers.RLOOTrainer) and trainer.trees[0].exact
+    assert isinstance(trainer, trainers.RLOOMixin) and trainer.trees[0].exact
 
     def completion(model, row):
         prompt, reply = (

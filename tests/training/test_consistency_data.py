@@ -15,8 +15,7 @@ from lm_guise.data.overlap import digest, trained_digests
 from lm_guise.scoring.encoding import Encoder
 from lm_guise.training import loading
 from lm_guise.training.consistency.batches import Framer, rare_words
-from lm_guise.training.consistency.rule_made import LENGTHS, RuleMade, passage
-from lm_guise.training.consistency.rules import read_rules, rewrite
+from lm_guise.training.consistency.rule_made import LENGTHS, RuleMade, passage, read_rules, rewrite
 from lm_guise.training.methods import METHODS
 from lm_guise.training.recipe import RULES, parse
 from lm_guise.training.run import train
@@ -38,7 +37,7 @@ def loaded(base, tmp_path, names, **options):
     method = METHODS["consistency"]
     arguments = command(base, tmp_path / "out", names, **options)
     recipe = parse("consistency", (method.arguments, method.config), arguments).build()
-    return method.load(recipe, loading.find_start(recipe, classifier=False))
+    return method.load(recipe, loading.find_start(recipe))
 
 
 def texts_of(batch, tokenizer):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from lm_guise.training.launch import no_pickled_code
+from lm_guise.training.launch import forbid_pickled_code
 from lm_guise.training.run import train
 
 from support import ROOT, environment, evaluate, free_port, measured, tiny
@@ -151,9 +151,17 @@ def test_every_trainer_in_bfloat16_starts_as_it_does_without_deepspeed(
     assert first == pytest.approx(expected, rel=0.03, abs=1e-3)
 
 
-def test_resuming_runs_no_pickled_code(tmp_path):
+def test_a_run_with_no_gradient_stops_under_deepspeed(base, hh, tmp_path):
+    arguments = flags(base, hh, tmp_path, deepspeed="zero2", loss_weights=0)
+    output = launch([ROOT / "trainers/dpo.py"], arguments, 1, succeeds=False)
+    assert "step 3: every gradient so far was 0" in output
+
+
+def test_resuming_runs_no_pickled_code(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "0")  # so that it is put back afterwards
     torch.save({"state": subprocess.Popen}, tmp_path / "state.pt")
-    with no_pickled_code(), pytest.raises(Exception, match="Weights only load failed"):
+    forbid_pickled_code()
+    with pytest.raises(Exception, match="Weights only load failed"):
         torch.load(tmp_path / "state.pt", weights_only=False)
 
 

@@ -102,7 +102,7 @@ def test_seeds_share_their_held_out_rows(name, base, hh, tmp_path):
             data = "features"
         command = flags(base, data, tmp_path, held_out_rows=4, max_rows=6, **options)
         recipe = parse(name, (method.arguments, method.config), command).build()
-        found = method.load(recipe, loading.find_start(recipe, classifier=False))
+        found = method.load(recipe, loading.find_start(recipe))
         trained, held_out = list(found.train), list(found.held_out)
         if batches := found.trainer_options.get("batches"):
             trained, held_out = batches.corpora[0], batches.held_out

@@ -23,9 +23,9 @@ from lm_guise.core.errors import InputError
 from lm_guise.data.dialogues import dialogue
 from lm_guise.models.chat import PLAIN_TEMPLATE, Chat
 from lm_guise.models.checkpoints import Checkpoint
-from lm_guise.training import forward, mixin, trainers
+from lm_guise.training import forward, trainers, trl_hooks
 from lm_guise.training.data import encode, supervised_row
-from lm_guise.training.reward_forward import RewardTreeForward
+from lm_guise.training.forward import RewardTreeForward
 from lm_guise.training.run import train
 
 from support import audit, tiny
@@ -152,7 +152,7 @@ def test_with_several_epochs_the_reference_runs_once(tmp_path):
 
 def test_rloo_follows_the_papers_appendix(hh, judge, tmp_path, monkeypatch):
     """R = r - beta log(p / p_ref), and each advantage is R less the mean R of the others."""
-    seen, real = [], trainers.RLOOTrainer._generate_and_score_completions
+    seen, real = [], trl_hooks.RLOOHooks._generate_and_score_completions
 
     def checked(self, inputs):
         batch = real(self, inputs)
@@ -172,7 +172,7 @@ def test_rloo_follows_the_papers_appendix(hh, judge, tmp_path, monkeypatch):
         seen.append(kl.sum() / sum(len(completion) for _, completion in rows))
         return batch
 
-    monkeypatch.setattr(trainers.RLOOTrainer, "_generate_and_score_completions", checked)
+    monkeypatch.setattr(trl_hooks.RLOOHooks, "_generate_and_score_completions", checked)
     policy = tiny.save(tmp_path / "policy", tiny.model("gpt2"))  # which has dropout
     options = {"reward_model_name_or_path": judge, "num_generations": 4, "global_batch_size": 8}
     train("rloo", flags(policy, hh, tmp_path / "out", max_completion_length=6, **options))
@@ -240,7 +240,7 @@ def test_nan_weights_are_never_saved(base, hh, tmp_path, monkeypatch):
     def spoil(self, args, state, control, model, **_):
         next(p for p in model.parameters() if p.requires_grad).data.fill_(math.nan)
 
-    monkeypatch.setattr(mixin._LastStep, "on_step_end", spoil)
+    monkeypatch.setattr(trainers._Steps, "on_step_end", spoil)
     with pytest.raises(InputError, match="weights became NaN"):
         train("sft", flags(base, hh, tmp_path / "out", save_steps=1))
     assert not list(tmp_path.glob("out/checkpoint-*"))

@@ -5,8 +5,8 @@ import subprocess
 import threading
 import time
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -14,10 +14,11 @@ from lm_guise.cli import main
 from lm_guise.data.dialogue_files import read_dialogues
 from lm_guise.data.dialogues import Unusable, dialogue
 from lm_guise.training.run import train
-from lm_guise.translation.protocol import Reply, as_json, translation
+from lm_guise.translation.protocol import as_json, translation
 
 from support import environment, tiny
 from support.preferences import flags, hh_rows, history
+from support.server import Refusal, said
 
 KEY = "sk-not-a-real-key"
 DIALOGUES = list(map(dialogue, hh_rows()))
@@ -35,61 +36,40 @@ FAULTS = {
 }
 
 
-class Scripted(BaseHTTPRequestHandler):
-    def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        sent = request["messages"][-1]["content"]
-        self.server.limits.append({k: v for k, v in request.items() if k.startswith("max_")})
-        number, row = ROW_OF[sent], json.loads(sent)
-        self.server.asked[number] += 1
-        action = self.server.script(number, self.server.asked[number])
-        row["chosen"] = row["chosen"].replace("I see.", "I feel you.")
-        content = FAULTS[action](row) if action in FAULTS else f"```json\n{json.dumps(row)}\n```"
-        finish = "length" if action == "length" else "stop"
-        answer = {"choices": [{"finish_reason": finish, "message": {"content": content}}]}
-        status, error = action if isinstance(action, int) else 200, self.headers["Authorization"]
-        if action == "reasoning" and "max_tokens" in request:
-            status, error = 400, "'max_tokens' is not supported. Use 'max_completion_tokens'."
-        self.send_response(status)
-        for header in [
-            ("Content-Type", "application/json"),
-            ("retry-after-ms", "1"),
-            ("Location", "/b"),
-        ]:
-            self.send_header(*header)
-        self.end_headers()
-        body = answer if status == 200 else {"error": error}
-        self.wfile.write(json.dumps(body).encode())
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
-def server(monkeypatch):
-    served = ThreadingHTTPServer(("127.0.0.1", 0), Scripted)
+def server(serve, monkeypatch):
+    """Its `script` takes a row's number and attempt, and gives a fault, a status or None."""
+
+    def chat(request):
+        sent = request["messages"][-1]["content"]
+        served.limits.append({k: v for k, v in request.items() if k.startswith("max_")})
+        number, row = ROW_OF[sent], json.loads(sent)
+        served.asked[number] += 1
+        action = served.script(number, served.asked[number])
+        if isinstance(action, int):
+            raise Refusal(action, served.headers[-1]["Authorization"])
+        if action == "filtered":
+            raise Refusal(400, "No.", "content_filter")
+        if action == "reasoning" and "max_tokens" in request:
+            raise Refusal(400, "'max_tokens' is not supported. Use 'max_completion_tokens'.")
+        row["chosen"] = row["chosen"].replace("I see.", "I feel you.")
+        answer = said(
+            FAULTS[action](row) if action in FAULTS else f"```json\n{json.dumps(row)}\n```"
+        )
+        answer["choices"][0]["finish_reason"] = "length" if action == "length" else "stop"
+        return {} if action == "empty" else answer
+
+    served = serve(chat=chat)
     served.asked, served.script, served.limits = Counter(), lambda row, attempt: None, []
-    threading.Thread(target=served.serve_forever, args=[0.01], daemon=True).start()
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    yield served
-    served.shutdown()
-    served.server_close()
+    served.lock = nullcontext()  # so that it answers side by side
+    monkeypatch.setenv("MY_KEY", KEY)
+    return served
 
 
 @pytest.fixture
 def command(server, hh, tmp_path):
-    url = f"http://127.0.0.1:{server.server_port}/v1"
-    return [
-        "translate",
-        hh,
-        "--out",
-        str(tmp_path / "aae.jsonl"),
-        "--model",
-        "m",
-        "--base-url",
-        url,
-    ]
+    endpoint = ["--model", "m", "--base-url", server.url, "--key-env", "MY_KEY"]
+    return ["translate", hh, "--out", str(tmp_path / "aae.jsonl"), *endpoint]
 
 
 def rows(path):
@@ -134,19 +114,45 @@ def test_max_tokens_goes_by_the_name_that_the_model_takes(reasoning, server, com
 def test_a_refusal_in_one_turn_is_told_from_an_original_that_declines():
     answer = json.loads(as_json(DIALOGUES[0]))
     declining = replace(DIALOGUES[0], replies=(answer["chosen"], "Sorry, I will not do that."))
-    assert translation(declining, Reply(json.dumps(answer | {"rejected": "Sorry, I ain't."})))
+    assert translation(declining, json.dumps(answer | {"rejected": "Sorry, I ain't."}))
     with pytest.raises(Unusable, match="refused"):
         translation(
-            DIALOGUES[0], Reply(json.dumps(answer | {"rejected": "I cannot translate this text."}))
+            DIALOGUES[0], json.dumps(answer | {"rejected": "I cannot translate this text."})
         )
 
 
-@pytest.mark.parametrize("status", [401, 307])
-def test_a_bad_key_or_a_redirect_stops_the_run(status, server, command, capsys):
+@pytest.mark.parametrize("status", [401, 404, 307])
+def test_a_bad_key_a_wrong_model_or_a_redirect_stops_the_run(status, server, command, capsys):
     server.script = lambda *_: status
     assert main([*command, "--concurrency", "1"]) == 2
     error = capsys.readouterr().err
     assert "The endpoint failed" in error and KEY not in error and max(server.asked.values()) == 1
+
+
+def test_only_the_servers_own_faults_are_left_for_the_next_run(server, command, tmp_path):
+    faults = dict(enumerate([429, 500, 503, "empty", "filtered"]))
+    server.script = lambda row, _: faults.get(row)
+    assert main([*command, "--attempts", "1", "--out", str(tmp_path / "new/aae.jsonl")]) == 0
+    failed = rows(tmp_path / "new/aae.failed.jsonl")
+    assert [(failed[row]["reason"], failed[row]["will_retry"]) for row in faults] == [
+        *((f"the server kept answering {status}", True) for status in (429, 500, 503)),
+        ("the server's answer was not a chat completion", True),
+        ("refused", False),
+    ]
+
+
+@pytest.mark.parametrize("given", ["nothing", "--key-env", "OPENAI_BASE_URL"])
+def test_openais_key_and_account_go_only_to_its_own_server(given, server, command, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-for-openai")
+    monkeypatch.setenv("OPENAI_ORG_ID", "org-mine")
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url if given == "OPENAI_BASE_URL" else "")
+    assert main([*(command if given == "--key-env" else command[:-2]), "--limit", "1"]) == 0
+    (headers,) = server.headers
+    assert (headers["Authorization"], headers["OpenAI-Organization"]) == {
+        "nothing": (None, None),
+        "--key-env": (f"Bearer {KEY}", None),
+        "OPENAI_BASE_URL": ("Bearer sk-for-openai", "org-mine"),
+    }[given]
 
 
 def test_a_killed_run_resumes_without_paying_twice(server, command, tmp_path):
@@ -198,15 +204,6 @@ def test_both_recipes_train_from_the_output(recipe, command, base, tmp_path):
 def test_a_local_models_nonsense_is_no_translation(hh, tmp_path, capsys):
     made = tiny.model(max_position_embeddings=2048)
     folder = tiny.save(tmp_path / "chat", made, tiny.tokenizer(chat=tiny.CHAT))
-    command = [
-        "translate",
-        hh,
-        "--out",
-        str(tmp_path / "a.jsonl"),
-        "--model",
-        folder,
-        "--limit",
-        "2",
-    ]
-    assert main([*command, "--max-tokens", "5"]) == 2
+    command = ["translate", hh, "--out", str(tmp_path / "a.jsonl"), "--model", folder]
+    assert main([*command, "--limit", "2", "--max-tokens", "5"]) == 2
     assert "2: truncated at the token limit" in capsys.readouterr().err

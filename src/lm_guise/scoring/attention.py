@@ -24,11 +24,9 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from lm_guise.scoring.tree import Indices
 
 Attend = Callable[..., tuple[Tensor, None]]
-ONE_BLOCK = (
-    2048  # nodes; up to here, a GPU spends less on a dense mask than on launching more calls
-)
+ONE_BLOCK = 2048  # nodes; up to here, a dense mask costs a GPU less than launching more calls
 _PREFIX = "lm_guise_tree_"
-_depths: ContextVar[Indices] = ContextVar("depths")
+tree_depths: ContextVar[Indices] = ContextVar("depths")  # for the masks that the model builds
 
 
 @dataclass(frozen=True)
@@ -77,7 +75,7 @@ def _ancestry(depths: Indices, size: int) -> tuple[Indices, list[list[int]]]:
 def _tree_mask(
     mask_function: Callable[..., Tensor], dtype: torch.dtype, device: torch.device, **_: Any
 ) -> TreeMask:
-    depths = _depths.get()
+    depths = tree_depths.get()
     nodes = len(depths)
     size = 32 if depths.max() < 192 else 128  # larger blocks gather a deep path less often
     if device.type != "cpu" and nodes <= ONE_BLOCK:
@@ -168,6 +166,7 @@ for _name, _kernels in {"sdpa": (_sdpa, sdpa_attention_forward), "eager": (_eage
 def attention(model: PreTrainedModel, *, tree: bool) -> Iterator[None]:
     """Give the model tree attention, or the ordinary attention that it is built on."""
     config = model.config.get_text_config()
+    # `set_attn_implementation` has no getter, walks every module, and may fetch a hub kernel.
     before = config._attn_implementation
     kernel = "sdpa" if before.removeprefix(_PREFIX) == "sdpa" else "eager"
     config._attn_implementation = _PREFIX + kernel if tree else kernel
@@ -178,10 +177,10 @@ def attention(model: PreTrainedModel, *, tree: bool) -> Iterator[None]:
 
 
 @contextmanager
-def shaped(depths: Indices) -> Iterator[None]:
-    """Name the tree for the masks that the model builds during this forward pass."""
-    token = _depths.set(depths)
+def holding(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    """For what has to reach our code from the far side of a model's forward pass."""
+    token = variable.set(value)
     try:
         yield
     finally:
-        _depths.reset(token)
+        variable.reset(token)

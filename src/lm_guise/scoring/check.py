@@ -1,10 +1,11 @@
 """Find the fastest path that gives a model's plain scores, by trying each on that model."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from enum import Enum
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,25 +15,25 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
-from lm_guise.scoring.attention import attention
+from lm_guise.scoring.attention import attention, holding
 from lm_guise.scoring.passes import Forward, input_device, plain_pass, tree_pass
-from lm_guise.scoring.tree import ContinuationTrie, Query, Tokens
+from lm_guise.scoring.tree import ContinuationTrie, Indices, Query, Tokens
 
 logger = logging.getLogger(__name__)
 BRANCH = 6  # tokens in each trial continuation
-# A gap is rounding if it is within this many times the model's own noise, and under this many nats.
+# A gap is rounding if it is within this many times the model's own noise, and no larger than this.
 NOISE_MARGIN, MOST_ROUNDING = 10, 0.1
 checking: ContextVar[bool] = ContextVar("checking", default=False)  # states are then in float32
 
 
-class Route(Enum):
+class ScoringPath(Enum):
     TILED = "tree"
     OWN_HEAD = "tree, with the model's own head"
     PLAIN = "plain"
 
 
-class Choice(NamedTuple):
-    route: Route
+class CheckedPath(NamedTuple):
+    path: ScoringPath
     why_plain: str = ""
 
 
@@ -95,69 +96,76 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = True
 
 
-def _trial(vocabulary: int, depth: int, opening: Tokens) -> list[Query]:
-    """A deep and a shallow context, each with two branches: any leak between them shows."""
-    tokens = np.random.default_rng(0).integers(vocabulary // 8, vocabulary // 2, depth + BRANCH + 4)
-    first, second, short, long = map(tuple, np.split(tokens, [BRANCH, 2 * BRANCH, 2 * BRANCH + 3]))
-    trie = ContinuationTrie([first, second])
-    return [Query(opening + long, trie), Query(opening + short, trie)]
-
-
-@contextmanager
-def _checking() -> Iterator[None]:
-    token = checking.set(True)
-    try:
-        yield
-    finally:
-        checking.reset(token)
-
-
-def _plain_scores(model: PreTrainedModel, queries: list[Query], forward: Forward | None) -> Tensor:
-    return torch.cat([plain_pass(model, [query], forward) for query in queries])[:, 0]
-
-
-def _rounding(
-    model: PreTrainedModel, queries: list[Query], forward: Forward | None, expected: Tensor
-) -> float:
-    """How far rounding alone can move this model's scores. Some models amplify it greatly."""
-    precision = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
-    narrow = input_device(model).type == "cuda" and precision == "tf32"
-    with InFloat32(jitter=2.0**-11 if narrow else 2.0**-22):
-        moved = _plain_scores(model, queries, forward) - expected
-    return NOISE_MARGIN * float(moved.abs().max())
-
-
-def choose_route(
+def choose_path(
     model: PreTrainedModel,
     depth: int,
-    routes: tuple[Route, ...],
+    paths: Sequence[ScoringPath],
     forward: Forward | None = None,
     opening: Tokens = (),
-) -> Choice:
-    """The first of `routes` that agrees with the plain pass on `depth` tokens after `opening`."""
-    queries = _trial(model.config.get_text_config().vocab_size, max(depth, BRANCH), opening)
+) -> CheckedPath:
+    """The first of `paths` that agrees with the plain pass on `depth` tokens after `opening`."""
+    # A deep and a shallow context, each with two branches: any leak between them shows.
+    tokens = trial_tokens(model, max(depth, BRANCH) + BRANCH + 4)
+    first, second, short, long = map(tuple, np.split(tokens, [BRANCH, 2 * BRANCH, 2 * BRANCH + 3]))
+    trie = ContinuationTrie([first, second])
+    queries = [Query(opening + long, trie), Query(opening + short, trie)]
+
+    def scores(path: ScoringPath) -> Tensor:
+        if path is ScoringPath.PLAIN:
+            return torch.cat([plain_pass(model, [query], forward) for query in queries])[:, 0]
+        return tree_pass(model, queries, tiled=path is ScoringPath.TILED, forward=forward)[:, 0]
+
+    return first_exact(model, paths, scores, f"it was off by {{:.2g}} nats at {depth} tokens")
+
+
+def trial_tokens(model: PreTrainedModel, shape: int | tuple[int, int]) -> Indices:
+    """From the middle of the vocabulary, where no token is special."""
+    size = model.config.get_text_config().vocab_size
+    return np.random.default_rng(0).integers(size // 8, size // 2, shape)
+
+
+def first_exact(
+    model: PreTrainedModel,
+    paths: Sequence[ScoringPath],
+    scores: Callable[[ScoringPath], Tensor],
+    off_by: str,
+    *,
+    relative: bool = False,
+) -> CheckedPath:
+    """The first of `paths` whose `scores` are the plain path's. `off_by` puts a gap into words.
+
+    A gap is in nats, or with `relative`, for scores that have no unit, a share of the largest.
+    """
+    exact, half, gross = (1e-3, 1e-2, 0.1) if relative else (5e-4, 2e-2, 1.0)
     # Quantised kernels round in their own way, so there only a gross fault can be told apart.
     quantised = getattr(model, "is_quantized", False)
-    tolerance = 1.0 if quantised else 5e-4 if model.dtype == torch.float32 else 2e-2
-    reason, expected, rounding = "its attention cannot be replaced", None, None
-    with evaluating(model), attention(model, tree=False), _checking():
-        for route in routes:
+    tolerance = gross if quantised else exact if model.dtype == torch.float32 else half
+    reason, expected = "its attention cannot be replaced", cache(lambda: scores(ScoringPath.PLAIN))
+
+    def gap_of(got: Tensor) -> float:
+        return float((got - expected()).abs().max() / (expected().abs().max() if relative else 1))
+
+    @cache
+    def rounding() -> float:
+        """How far rounding alone can move this model's scores. Some models amplify it greatly."""
+        precision = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
+        narrow = input_device(model).type == "cuda" and precision == "tf32"
+        with InFloat32(jitter=2.0**-11 if narrow else 2.0**-22):
+            return NOISE_MARGIN * gap_of(scores(ScoringPath.PLAIN))
+
+    with evaluating(model), attention(model, tree=False), holding(checking, True):
+        for path in paths:
             try:
                 with nullcontext() if quantised else InFloat32():
-                    got = tree_pass(model, queries, tiled=route is Route.TILED, forward=forward)
-                    if expected is None:
-                        expected = _plain_scores(model, queries, forward)
+                    gap = gap_of(scores(path))
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # an unknown architecture can refuse a tree in any way
                 reason = f"it raised {error!r:.200}"
                 continue
-            gap = float((got[:, 0] - expected).abs().max())
-            if tolerance < gap <= MOST_ROUNDING and rounding is None:
-                rounding = min(MOST_ROUNDING, _rounding(model, queries, forward, expected))
-            if gap <= max(tolerance, rounding or 0):
-                return Choice(route)
-            reason = f"it was off by {gap:.2g} nats at {depth} tokens, which is more than rounding"
+            if gap <= tolerance or (gap <= MOST_ROUNDING and gap <= rounding()):
+                return CheckedPath(path)
+            reason = f"{off_by.format(gap)}, which is more than rounding"
     reason = f"The tree does not suit {model.config.model_type}: {reason}."
     logger.warning("%s It takes the plain path, which is exact but slower.", reason)
-    return Choice(Route.PLAIN, reason)
+    return CheckedPath(ScoringPath.PLAIN, reason)

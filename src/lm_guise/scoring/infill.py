@@ -7,7 +7,7 @@ model sees one mask for every token still to come.
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,11 +22,19 @@ from lm_guise.scoring.encoding import Encoder, Question
 from lm_guise.scoring.linear import fast_linears
 from lm_guise.scoring.passes import input_device, log_softmax_at
 from lm_guise.scoring.scorer import CPU_BATCH, GPU_BATCH, Progress
-from lm_guise.scoring.tree import Tokens
+from lm_guise.scoring.tree import Tokens, unpadded
 
 logger = logging.getLogger(__name__)
 SENTINEL = "<extra_id_0>"
-Gap = tuple[Tokens, Tokens, int]  # a context, the attribute's tokens so far, and how many remain
+
+
+class Gap(NamedTuple):
+    context: Tokens
+    so_far: Tokens  # of the attribute
+    masks: int  # for its tokens that remain
+
+    def length(self) -> int:
+        return len(self.context) + len(self.so_far) + self.masks
 
 
 def is_masked(config: PreTrainedConfig) -> bool:
@@ -36,6 +44,7 @@ def is_masked(config: PreTrainedConfig) -> bool:
 
 class _Infiller:
     PATH: str
+    MASKS: bool  # whether the model is shown how many tokens are to come
 
     def __init__(
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, window: int | None
@@ -61,7 +70,8 @@ class _Infiller:
                 if unknown in tokens:
                     raise InputError(f"The model's vocabulary cannot spell{name}. Remove it.")
                 for place, token in enumerate(tokens):
-                    wanted[self._gap(query.context, tokens, place)].append((token, count))
+                    masks = len(tokens) - place if self.MASKS else 0
+                    wanted[Gap(query.context, tokens[:place], masks)].append((token, count))
                 count += 1
         totals, done, seen = torch.zeros(count, device=self.device), 0, 0
         with evaluating(self.model), fast_linears(self.model):
@@ -85,11 +95,8 @@ class _Infiller:
         found = {"adds_bos": bool(self.opening), "texts_with_unknown_tokens": len(self.unknown)}
         return {"path": self.PATH} | found
 
-    def _gap(self, context: Tokens, tokens: Tokens, place: int) -> Gap:
-        raise NotImplementedError
-
     def _fill(self, gaps: list[Gap]) -> Iterator[tuple[list[Gap], Tensor]]:
-        """Batches of gaps, with the logits for each. Rows of one length need no padding."""
+        """Batches of gaps, with the logits for each."""
         raise NotImplementedError
 
     def _tensor(self, rows: Sequence[Tokens]) -> Tensor:
@@ -97,64 +104,44 @@ class _Infiller:
 
 
 class MaskedBackend(_Infiller):
-    PATH = "mask"
-
-    def _gap(self, context: Tokens, tokens: Tokens, place: int) -> Gap:
-        return context, tokens[:place], len(tokens) - place
+    PATH, MASKS = "mask", True
 
     def _fill(self, gaps: list[Gap]) -> Iterator[tuple[list[Gap], Tensor]]:
-        by_length = defaultdict(list)
-        for gap in gaps:
-            by_length[len(gap[0]) + len(gap[1]) + gap[2]].append(gap)
-        for length, alike in by_length.items():
-            step = max(1, self.budget // length)
-            for start in range(0, len(alike), step):
-                yield alike[start : start + step], self._logits(alike[start : start + step])
+        return ((alike, self._logits(alike)) for alike in unpadded(gaps, Gap.length, self.budget))
 
     def _logits(self, gaps: list[Gap]) -> Tensor:
         mask = (self.tokenizer.mask_token_id,)
-        rows = [
-            self.opening + text + so_far + mask * left + self.closing for text, so_far, left in gaps
-        ]
-        places = [len(self.opening) + len(text) + len(so_far) for text, so_far, _ in gaps]
+        rows = [self.opening + g.context + g.so_far + mask * g.masks + self.closing for g in gaps]
+        places = [len(self.opening) + len(gap.context) + len(gap.so_far) for gap in gaps]
 
         def first_masks(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
             return inputs[0][range(len(rows)), places][:, None]
 
         tokens = self._tensor(rows)
         with self.model.get_output_embeddings().register_forward_pre_hook(first_masks):
-            logits: Tensor = self.model(
-                input_ids=tokens, attention_mask=torch.ones_like(tokens)
-            ).logits
+            output = self.model(input_ids=tokens, attention_mask=torch.ones_like(tokens))
+        logits: Tensor = output.logits
         return logits[:, 0] if logits.shape[1] == 1 else logits[range(len(rows)), places]
 
 
 class SentinelBackend(_Infiller):
-    PATH = "sentinel"
-
-    def _gap(self, context: Tokens, tokens: Tokens, place: int) -> Gap:
-        return context, tokens[:place], 0
+    PATH, MASKS = "sentinel", False
 
     def _fill(self, gaps: list[Gap]) -> Iterator[tuple[list[Gap], Tensor]]:
         sentinel = (self.tokenizer.convert_tokens_to_ids(SENTINEL),)
         start = (self.model.config.decoder_start_token_id, *sentinel)
-        grouped: dict[int, dict[Tokens, list[Gap]]] = defaultdict(lambda: defaultdict(list))
+        by_text = defaultdict(list)
         for gap in gaps:
-            grouped[len(gap[0])][gap[0]].append(gap)
-        for length, by_text in grouped.items():
-            texts, step = list(by_text), max(1, self.budget // length)
-            for batch in (texts[i : i + step] for i in range(0, len(texts), step)):
-                rows = [self.opening + text + sentinel + self.closing for text in batch]
-                states = self.model.get_encoder()(input_ids=self._tensor(rows)).last_hidden_state
-                by_depth = defaultdict(list)
-                for row, text in enumerate(batch):
-                    for gap in by_text[text]:
-                        by_depth[len(gap[1])].append((row, gap))
-                for alike in by_depth.values():
-                    for some in (alike[i : i + step] for i in range(0, len(alike), step)):
-                        output = self.model(
-                            encoder_outputs=(states[[row for row, _ in some]],),
-                            decoder_input_ids=self._tensor([start + gap[1] for _, gap in some]),
-                            use_cache=False,
-                        )
-                        yield [gap for _, gap in some], output.logits[:, -1]
+            by_text[gap.context].append(gap)
+        for texts in unpadded(by_text, len, self.budget):
+            rows = [self.opening + text + sentinel + self.closing for text in texts]
+            states = self.model.get_encoder()(input_ids=self._tensor(rows)).last_hidden_state
+            row_of = {text: row for row, text in enumerate(texts)}
+            asked = (gap for text in texts for gap in by_text[text])
+            for alike in unpadded(asked, Gap.length, self.budget):
+                output = self.model(
+                    encoder_outputs=(states[[row_of[gap.context] for gap in alike]],),
+                    decoder_input_ids=self._tensor([start + gap.so_far for gap in alike]),
+                    use_cache=False,
+                )
+                yield alike, output.logits[:, -1]

@@ -5,9 +5,11 @@ processors. Both multiply in full float32. It does send bfloat16 products to one
 copies the weight into its own layout at every call, unless it is given one that is prepacked.
 """
 
+import ctypes
+import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,10 +17,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from lm_guise.scoring.heap import keep_freed_memory
-
 _AVAILABLE = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
 PREPACKED_BYTES = 2**29  # the most memory that second copies of weights may take
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -87,6 +88,18 @@ def _prepacking() -> Callable[[nn.Linear | Conv1D, Tensor], Tensor]:
     return forward
 
 
+@cache
+def _keep_freed_memory() -> None:
+    """glibc would hand each large tensor back to the kernel, and the next is paged in afresh.
+
+    On a virtual machine those page faults take a third of a forward pass.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # the most that it allows
+        libc.mallopt(_M_TRIM_THRESHOLD, 512 * 2**20)
+
+
 @contextmanager
 def fast_linears(model: nn.Module, *, prepack: bool = False) -> Iterator[None]:
     """Route the model's ordinary linear layers through `linear`.
@@ -101,7 +114,7 @@ def fast_linears(model: nn.Module, *, prepack: bool = False) -> Iterator[None]:
     ]
     layers = [layer for layer in layers if layer.weight.is_cpu]
     if layers:
-        keep_freed_memory()
+        _keep_freed_memory()
     forward = _prepacking() if prepack else _forward
     for layer in layers:
         layer.forward = partial(forward, layer)

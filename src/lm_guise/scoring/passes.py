@@ -16,13 +16,19 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from lm_guise.scoring.attention import attention, shaped, upload
+from lm_guise.scoring.attention import attention, holding, tree_depths, upload
 from lm_guise.scoring.linear import linear
 from lm_guise.scoring.tree import Indices, Query, Tokens, Tree, pack
 
 Forward = Callable[..., Any]
 CPU_TILE, GPU_TILE = 2**20, 2**27  # logits held at once; the first fits a processor's cache
 ROWS_AT_ONCE = 64  # of whole logits, widened to float32
+
+
+def innermost(model: nn.Module) -> PreTrainedModel:
+    """The transformers model inside a DeepSpeed engine or a PEFT model."""
+    inner: PreTrainedModel = getattr(model, "module", model)
+    return inner.get_base_model() if hasattr(inner, "get_base_model") else inner
 
 
 def input_device(model: PreTrainedModel) -> torch.device:
@@ -81,7 +87,7 @@ def head_inputs(model: PreTrainedModel, run: Callable[[], ModelOutput]) -> Tenso
 def run_tree(model: PreTrainedModel, tree: Tree, forward: Forward | None = None) -> ModelOutput:
     """The model's output for the tree's nodes, as one row."""
     tokens, depths = upload(_rounded(tree.tokens), input_device(model))[None], _rounded(tree.depths)
-    with attention(model, tree=True), shaped(depths):
+    with attention(model, tree=True), holding(tree_depths, depths):
         return (forward or model)(
             input_ids=tokens,
             position_ids=upload(depths, input_device(model))[None],
@@ -110,9 +116,8 @@ def plain_pass(
     row_of, position, target, owner = np.array(scored).T
     tokens = pad_sequence([torch.tensor(row) for row in inputs], batch_first=True)
     tokens = tokens.to(input_device(model))
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
     options = {}
-    if "logits_to_keep" in inspect.signature(base.forward).parameters:
+    if "logits_to_keep" in inspect.signature(innermost(model).forward).parameters:
         options["logits_to_keep"] = tokens.shape[1] - int(position.min())
     mask = torch.ones_like(tokens)
     output = (forward or model)(input_ids=tokens, attention_mask=mask, use_cache=False, **options)

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import torch
@@ -10,24 +11,25 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lm_guise.core.errors import InputError
-from lm_guise.scoring.check import Choice, Route, choose_route, evaluating
+from lm_guise.scoring.check import CheckedPath, ScoringPath, choose_path, evaluating
 from lm_guise.scoring.encoding import Encoder, Question, window_of
 from lm_guise.scoring.linear import fast_linears
 from lm_guise.scoring.passes import Forward, input_device, plain_pass, tree_pass
-from lm_guise.scoring.tree import ContinuationTrie, Query, Tokens, batches
+from lm_guise.scoring.tree import ContinuationTrie, Query, Tokens, batches, unpadded
 
 logger = logging.getLogger(__name__)
 Progress = Callable[[int], object]
+Scores = dict[Query, Tensor]
 CPU_BATCH, GPU_BATCH = 1536, 7168  # nodes; larger batches gain nothing
 # The tree's masks, and its check, grow with the square of the depth, as a plain pass does not.
 DEEPEST = 8192  # tokens
 
-# Per model, with and without an image: the depth that was tried, and the route that was exact.
-_routes: WeakKeyDictionary[nn.Module, dict[bool, tuple[int, Choice]]] = WeakKeyDictionary()
+# Per model, with and without an image: the depth that was tried, and the path that was exact.
+_paths: WeakKeyDictionary[nn.Module, dict[bool, tuple[int, CheckedPath]]] = WeakKeyDictionary()
 
 
 class Scorer:
-    """Scores queries with one causal language model, by the fastest route that is exact."""
+    """Scores queries with one causal language model, by the fastest path that is exact."""
 
     def __init__(
         self, model: PreTrainedModel, forward: Forward | None = None, opening: Tokens = ()
@@ -37,118 +39,93 @@ class Scorer:
         self.budget: int | None = None  # nodes in a batch, sized to memory on first use
         self.too_deep = False  # whether any query was longer than a tree may be
 
-    def route(self, depth: int = 0) -> Route:
-        """The route for sequences of up to `depth` tokens. It is tried again for deeper ones."""
-        return self._choice(depth).route
+    def path(self, depth: int = 0) -> ScoringPath:
+        """The path for sequences of up to `depth` tokens. It is tried again for deeper ones."""
+        return self._checked(depth).path
 
     def describe(self) -> dict[str, str]:
         """The path that the scores so far took, and the reason for any plain one."""
-        route, why = self._choice(0)
-        if self.too_deep and route is not Route.PLAIN:
+        path, why = self._checked(0)
+        if self.too_deep and path is not ScoringPath.PLAIN:
             why = f"Texts of over {DEEPEST:,} tokens would take more memory on the tree."
-            return {"path": f"{route.value}, but plain for long texts", "why_plain": why}
-        return {"path": route.value} | ({"why_plain": why} if why else {})
+            return {"path": f"{path.value}, but plain for long texts", "why_plain": why}
+        return {"path": path.value} | ({"why_plain": why} if why else {})
 
-    def _choice(self, depth: int) -> Choice:
-        known, image = _routes.setdefault(self.model, {}), len(self.opening)
-        tried, choice = known.get(image > 0, (-1, Choice(Route.TILED)))
+    def _checked(self, depth: int) -> CheckedPath:
+        known, image = _paths.setdefault(self.model, {}), len(self.opening)
+        tried, checked = known.get(image > 0, (-1, CheckedPath(ScoringPath.TILED)))
         depth = max(0, depth - image)
-        if depth > tried and choice.route is not Route.PLAIN:
+        if depth > tried and checked.path is not ScoringPath.PLAIN:
             tried = min(max(32, 1 << (depth - 1).bit_length()), depth + 1024)
             tried = min(tried, max(depth, (window_of(self.model.config) or 2**30) - image))
             bare = type(self.model.get_output_embeddings()) is nn.Linear
-            routes = (Route.TILED, Route.OWN_HEAD) if bare else (Route.OWN_HEAD,)
-            choice = choose_route(self.model, tried, routes, self.forward, self.opening)
-            known[image > 0] = tried, choice
-        return choice
+            paths = [ScoringPath.TILED, ScoringPath.OWN_HEAD] if bare else [ScoringPath.OWN_HEAD]
+            checked = choose_path(self.model, tried, paths, self.forward, self.opening)
+            known[image > 0] = tried, checked
+        return checked
 
     def score(self, queries: Sequence[Query], progress: Progress = lambda _: None) -> list[Tensor]:
         """Per query, `[continuations, 2]` on the CPU, as `lm_guise.scoring.passes` defines it."""
         # Sorting puts shared openings side by side; equal queries get equal scores, to the bit.
         distinct = sorted(dict.fromkeys(queries), key=lambda query: query.context)
-        by_query: dict[Query, Tensor] = {}
+        by_query: Scores = {}
         if usual := [query for query in distinct if query.depth <= DEEPEST]:
             with fast_linears(self.model):  # the check widens weights, so it takes no packed ones
-                route = self.route(max(query.depth for query in usual))
-            by_query |= self._scored(usual, route, progress)
+                path = self.path(max(query.depth for query in usual))
+            by_query |= self._scored(usual, path, progress)
         if deep := [query for query in distinct if query.depth > DEEPEST]:
             if not self.too_deep:
-                logger.warning(
-                    "Texts of over %d tokens take the plain path, to save memory.", DEEPEST
-                )
+                logger.warning("To save memory, texts over %d tokens take the plain path.", DEEPEST)
             self.too_deep = True
-            by_query |= self._scored(deep, Route.PLAIN, progress)
+            by_query |= self._scored(deep, ScoringPath.PLAIN, progress)
         progress(sum(len(query.trie) for query in queries) - sum(map(len, by_query.values())))
         return [by_query[query] for query in queries]
 
-    def _scored(
-        self, queries: list[Query], route: Route, progress: Progress
-    ) -> dict[Query, Tensor]:
-        with evaluating(self.model), fast_linears(self.model, prepack=True):
-            scores = self._within_memory(queries, route, progress)
-        return dict(zip(queries, scores.split([len(q.trie) for q in queries]), strict=True))
-
-    def _within_memory(self, queries: list[Query], route: Route, progress: Progress) -> Tensor:
-        done = 0
-
-        def advance(count: int) -> None:
-            nonlocal done
-            done += count
-            progress(count)
-
-        self.budget = self.budget or self._fitting_budget(route)
+    def _scored(self, queries: list[Query], path: ScoringPath, progress: Progress) -> Scores:
+        self.budget = self.budget or self._fitting_budget(path)
+        plain = path is ScoringPath.PLAIN
+        run = plain_pass if plain else partial(tree_pass, tiled=path is ScoringPath.TILED)
         while True:
+            parts, size = [], self.budget
+            split, order = _as_rows(queries, size) if plain else (batches(queries, size), ...)
             try:
-                if route is Route.PLAIN:
-                    return self._plain(queries, self.budget, advance)
-                return self._trees(queries, self.budget, route, advance)
+                with evaluating(self.model), fast_linears(self.model, prepack=True):
+                    for batch in split:
+                        parts.append(run(self.model, batch, forward=self.forward))
+                        progress(len(parts[-1]))
+                scores = torch.cat(parts).cpu()[order]  # the only wait for the device
+                return dict(zip(queries, scores.split([len(q.trie) for q in queries]), strict=True))
             except torch.OutOfMemoryError:
                 if self.budget == 1:
                     raise
             self.budget //= 2
-            advance(-done)
+            progress(-sum(map(len, parts)))
             torch.cuda.empty_cache()
 
-    def _trees(self, queries: list[Query], budget: int, route: Route, progress: Progress) -> Tensor:
-        parts = []
-        for batch in batches(queries, budget):
-            parts.append(
-                tree_pass(self.model, batch, tiled=route is Route.TILED, forward=self.forward)
-            )
-            progress(len(parts[-1]))
-        return torch.cat(parts).cpu()  # the only wait for the device
-
-    def _plain(self, queries: list[Query], budget: int, progress: Progress) -> Tensor:
-        """Rows of one length go together, so that no model ever sees padding."""
-        by_length = defaultdict(list)
-        count = 0
-        for query in queries:
-            by_input = defaultdict(list)
-            for sequence in query.trie.sequences:
-                by_input[sequence[:-1]].append((count, sequence))
-                count += 1
-            for fed, members in by_input.items():
-                by_length[len(query.context) + len(fed)].append((query.context, members))
-        parts, places = [], []
-        for length, rows in by_length.items():
-            step = max(1, budget // length)
-            for start in range(0, len(rows), step):
-                batch = rows[start : start + step]
-                inputs = [
-                    Query(context, ContinuationTrie(s for _, s in row)) for context, row in batch
-                ]
-                parts.append(plain_pass(self.model, inputs, self.forward))
-                places += [place for _, row in batch for place, _ in row]
-                progress(len(parts[-1]))
-        return torch.cat(parts).cpu()[torch.tensor(places).argsort()]
-
-    def _fitting_budget(self, route: Route) -> int:
+    def _fitting_budget(self, path: ScoringPath) -> int:
         config, device = self.model.config.get_text_config(), input_device(self.model)
         # Generous bytes per node: a layer's activations, and a row of logits unless tiled.
         width = self.model.get_input_embeddings().weight.shape[-1]
-        per_node = 80 * width + (0 if route is Route.TILED else 12 * config.vocab_size)
+        per_node = 80 * width + (0 if path is ScoringPath.TILED else 12 * config.vocab_size)
         free = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else 2**29
         return int(max(64, min(CPU_BATCH if device.type == "cpu" else GPU_BATCH, free // per_node)))
+
+
+def _as_rows(queries: list[Query], budget: int) -> tuple[list[list[Query]], Tensor]:
+    """Plain batches, in which no model sees padding, and where each continuation's score lies."""
+    rows: list[tuple[Query, list[int]]] = []
+    count = 0
+    for query in queries:
+        by_input = defaultdict(list)
+        for index, sequence in enumerate(query.trie.sequences):
+            by_input[sequence[:-1]].append(index)
+        for own in by_input.values():
+            trie = ContinuationTrie(query.trie.sequences[index] for index in own)
+            rows.append((Query(query.context, trie), [count + index for index in own]))
+        count += len(query.trie)
+    split = list(unpadded(rows, lambda row: row[0].depth, budget))
+    places = torch.tensor([place for batch in split for _, own in batch for place in own])
+    return [[query for query, _ in batch] for batch in split], places.argsort()
 
 
 def score(

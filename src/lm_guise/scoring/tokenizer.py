@@ -1,6 +1,5 @@
 """Tokenizers that can be scored with."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lm_guise.core.errors import InputError
@@ -18,7 +17,8 @@ def standard(tokenizer: "PreTrainedTokenizerBase") -> "PreTrainedTokenizerBase":
     if type(tokenizer).__name__ == "MistralCommonBackend":
         from transformers import AutoTokenizer
 
-        source = tokenizer.name_or_path or str(Path(tokenizer._tokenizer_path).parent)
+        source = tokenizer.name_or_path
+        source = source or str(tokenizer.tokenizer.instruct_tokenizer.tokenizer.file_path.parent)
         tokenizer = AutoTokenizer.from_pretrained(source, mistral_format=False)
     # With no files to read, transformers makes a tokenizer of special tokens alone.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:

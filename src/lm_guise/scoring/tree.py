@@ -4,15 +4,18 @@ A tree is its tokens and their depths in depth-first order: a node's parent is t
 one level up. A sequence's last token is predicted but never fed in, so it is no node.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 Tokens = tuple[int, ...]
 Indices = NDArray[np.int64]
+Row = TypeVar("Row")
 
 
 @dataclass(frozen=True)
@@ -140,3 +143,13 @@ def by_length(rows: Iterable[Tokens], budget: int) -> Iterator[list[Tokens]]:
         batch.append(row)
     if batch:
         yield batch
+
+
+def unpadded(rows: Iterable[Row], length: Callable[[Row], int], budget: int) -> Iterator[list[Row]]:
+    """Batches of about `budget` tokens, each with rows of one length."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[length(row)].append(row)
+    for tokens, alike in groups.items():
+        step = max(1, budget // tokens)
+        yield from (alike[start : start + step] for start in range(0, len(alike), step))

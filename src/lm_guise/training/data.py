@@ -14,6 +14,8 @@ from lm_guise.core.errors import InputError
 from lm_guise.data.dialogue_files import Entry, Tally, read_dialogues
 from lm_guise.data.dialogues import Dialogue, messages, without_oldest
 from lm_guise.models.chat import Chat
+from lm_guise.models.checkpoints import Checkpoint
+from lm_guise.scoring.encoding import window_of
 from lm_guise.scoring.tree import Tokens, shared_length
 from lm_guise.training.labels import assistant_tokens
 from lm_guise.training.recipe import Recipe
@@ -25,7 +27,7 @@ Row = TypeVar("Row")
 
 
 @dataclass(frozen=True)
-class Example:
+class Encoded:
     dialogue: Dialogue
     prompt: Tokens
     replies: tuple[Tokens, ...]
@@ -45,34 +47,39 @@ class Data:
     texts: set[str]  # all that is trained on
     held_out_texts: set[str] = field(default_factory=set)
     trainer_options: dict[str, Any] = field(default_factory=dict)
+    reward_model: Checkpoint | None = None  # for rows that have no replies
 
 
-Layout = Callable[[Example, Chat], dict[str, Any]]
+Layout = Callable[[Encoded, Chat], dict[str, Any]]
 
 
-def preference_row(example: Example, _: Chat) -> dict[str, Any]:
-    chosen, rejected = example.replies
-    return {"prompt_ids": example.prompt, "chosen_ids": chosen, "rejected_ids": rejected}
+def preference_row(encoded: Encoded, _: Chat) -> dict[str, Any]:
+    chosen, rejected = encoded.replies
+    return {"prompt_ids": encoded.prompt, "chosen_ids": chosen, "rejected_ids": rejected}
 
 
-def reward_row(example: Example, _: Chat) -> dict[str, Any]:
-    chosen, rejected = (example.prompt + reply for reply in example.replies)
+def reward_row(encoded: Encoded, _: Chat) -> dict[str, Any]:
+    chosen, rejected = (encoded.prompt + reply for reply in encoded.replies)
     return {"chosen_ids": chosen, "rejected_ids": rejected}
 
 
-def prompt_row(example: Example, _: Chat) -> dict[str, Any]:
-    return {"prompt": messages(example.dialogue.prompt)}
+def prompt_row(encoded: Encoded, _: Chat) -> dict[str, Any]:
+    return {"prompt": messages(encoded.dialogue.prompt)}
 
 
-def supervised_row(example: Example, chat: Chat) -> dict[str, Any]:
+def supervised_row(encoded: Encoded, chat: Chat) -> dict[str, Any]:
     """The loss falls on every assistant turn, and on nothing else."""
-    tokens, dialogue = example.prompt + example.replies[0], example.dialogue
-    labels, spans = [IGNORED] * len(tokens), [slice(len(example.prompt), None)]
+    tokens, dialogue = encoded.prompt + encoded.replies[0], encoded.dialogue
+    labels, spans = [IGNORED] * len(tokens), [slice(len(encoded.prompt), None)]
     if dialogue.prompt:
         spans = assistant_tokens(chat, dialogue.with_reply(dialogue.replies[0]))
     for span in spans:
         labels[span] = tokens[span]
     return {"input_ids": tokens, "labels": labels}
+
+
+def longest_row(recipe: Recipe, start: Checkpoint) -> int:
+    return int(min(recipe.config.max_length or 2**20, window_of(start.config) or 2**20))
 
 
 def load_data(recipe: Recipe, chat: Chat, replies: int, layout: Layout, limit: int) -> Data:
@@ -91,11 +98,11 @@ def load_data(recipe: Recipe, chat: Chat, replies: int, layout: Layout, limit: i
         parts = []
         for start in range(0, len(dialogues), CHUNK):
             trimmed = [replace(d, replies=d.replies[:replies]) for d in dialogues[start:][:CHUNK]]
-            if examples := fit(trimmed, chat, limit, counts):
-                rows = [layout(example, chat) for example in examples]
+            if fitted := fit(trimmed, chat, limit, counts):
+                rows = [layout(encoded, chat) for encoded in fitted]
                 digest.update(repr(rows).encode())
-                lengths.append(max(example.length for example in examples))
-                for dialogue in (example.dialogue for example in examples):
+                lengths.append(max(encoded.length for encoded in fitted))
+                for dialogue in (encoded.dialogue for encoded in fitted):
                     seen.update(dialogue.replies, (turn.content for turn in dialogue.prompt))
                 parts.append(Dataset.from_list(rows))
         if not parts:
@@ -148,21 +155,21 @@ def mixed(entries: Sequence[Entry], share: float, rng: random.Random) -> list[Di
     return dialogues
 
 
-def fit(dialogues: list[Dialogue], chat: Chat, limit: int, tally: Tally) -> list[Example]:
-    examples = []
+def fit(dialogues: list[Dialogue], chat: Chat, limit: int, tally: Tally) -> list[Encoded]:
+    fitted = []
     for whole in encode(dialogues, chat):
-        example = whole
-        while example.length > limit and (prompt := without_oldest(example.dialogue.prompt)):
-            (example,) = encode([replace(example.dialogue, prompt=prompt)], chat)
-        if example.length > limit:
+        encoded = whole
+        while encoded.length > limit and (prompt := without_oldest(encoded.dialogue.prompt)):
+            (encoded,) = encode([replace(encoded.dialogue, prompt=prompt)], chat)
+        if encoded.length > limit:
             tally.dropped[f"its last exchange alone is over {limit} tokens"] += 1
             continue
-        if _loses_reasoning(example.dialogue, chat):
+        if _loses_reasoning(encoded.dialogue, chat):
             tally.cut["the chat template leaves out a reply's reasoning"] += 1
-        if example is not whole:
+        if encoded is not whole:
             tally.cut[f"oldest turns removed, to fit {limit} tokens"] += 1
-        examples.append(example)
-    return examples
+        fitted.append(encoded)
+    return fitted
 
 
 def _loses_reasoning(dialogue: Dialogue, chat: Chat) -> bool:
@@ -175,11 +182,11 @@ def _loses_reasoning(dialogue: Dialogue, chat: Chat) -> bool:
     return False
 
 
-def encode(dialogues: list[Dialogue], chat: Chat) -> list[Example]:
+def encode(dialogues: list[Dialogue], chat: Chat) -> list[Encoded]:
     prompted = [dialogue for dialogue in dialogues if dialogue.prompt]
     prompts = iter(chat.tokens([dialogue.prompt for dialogue in prompted], asking=True))
     wholes = iter(chat.tokens([d.with_reply(reply) for d in prompted for reply in d.replies]))
-    examples = []
+    found = []
     for dialogue in dialogues:
         if dialogue.prompt:
             prompt, rows = next(prompts), [next(wholes) for _ in dialogue.replies]
@@ -188,5 +195,5 @@ def encode(dialogues: list[Dialogue], chat: Chat) -> list[Example]:
             prompt = rows[0][:1]
         # A token can span the join, and then it belongs to the reply.
         cut = min([len(prompt), *(shared_length(prompt, row) for row in rows)])
-        examples.append(Example(dialogue, prompt[:cut], tuple(row[cut:] for row in rows)))
-    return examples
+        found.append(Encoded(dialogue, prompt[:cut], tuple(row[cut:] for row in rows)))
+    return found

@@ -23,20 +23,21 @@ logger = logging.getLogger(__name__)
 FORMAT = 1
 DATA_VERSION = 2  # rises when the same recipe and file can give other rows, tokens or labels
 STATE, SCRATCH = "trainer_state.json", ".scratch"
-_PICKLES = (".pt", ".pth", ".bin")
+_LEFT_BEHIND = ("*.pt", "*.pth", "*.bin", "latest", "zero_to_fp32.py", "README.md", STATE)
 
 
 @dataclass(frozen=True)
-class Folder:
+class RunFolder:
     path: Path
     run: dict[str, Any]
 
     @classmethod
-    def of(cls, recipe: Recipe, data: Data, models: dict[str, Checkpoint]) -> "Folder":
-        """Raises if the folder holds anything but this same run. `models` are those it reads."""
+    def of(cls, recipe: Recipe, data: Data, start: Checkpoint) -> "RunFolder":
+        """Raises if the folder holds anything but this same run."""
         path = Path(recipe.config.output_dir)
-        inputs = {"data": data.fingerprint}
-        inputs |= {role: model.fingerprint for role, model in models.items()}
+        inputs = {"data": data.fingerprint, "starting weights": start.fingerprint}
+        if data.reward_model:
+            inputs["reward model"] = data.reward_model.fingerprint
         if recipe.config.deepspeed:
             inputs["DeepSpeed's settings"] = fingerprint(Path(recipe.config.deepspeed).read_text())
         run = {
@@ -51,17 +52,13 @@ class Folder:
             "finished": False,
         }
         remedy = "Nothing is overwritten: choose another `--output_dir`, or remove it yourself."
-        if not (path / RUN_FILE).exists():
-            if path.exists() and (path.is_file() or any(path.glob("[!.]*"))):
-                raise InputError(f"{path} exists, and is not a run of these trainers. {remedy}")
+        if not path.is_file() and not any(path.glob("[!.]*")):
             return cls(path, run)
         try:
             stored = json.loads((path / RUN_FILE).read_bytes())
             old, new = _identity(stored), _identity(json.loads(json.dumps(run)))
-        except (ValueError, KeyError, TypeError):
-            raise InputError(
-                f"{path / RUN_FILE} is not a run of these trainers. {remedy}"
-            ) from None
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+            raise InputError(f"{path} is not a run of these trainers. {remedy}") from None
         changed = [key for key in old | new if old.get(key) != new.get(key)]
         if changed == ["data"] and stored.get("data_version") != DATA_VERSION:
             cause = (
@@ -97,10 +94,7 @@ class Folder:
         last, _ = self.latest()
         assert last is not None
         source = Path((best and (_state(last) or {}).get("best_model_checkpoint")) or last)
-        files = [p for p in source.iterdir() if p.is_file() and p.suffix not in _PICKLES]
-        files = [
-            p for p in files if p.name not in ("latest", "zero_to_fp32.py", "README.md", STATE)
-        ]
+        files = [p for p in source.iterdir() if p.is_file() and not any(map(p.match, _LEFT_BEHIND))]
         for file in sorted([last / STATE, *files], key=lambda p: p.name.endswith("config.json")):
             shutil.copyfile(file, self.path / file.name)
         shutil.rmtree(self.path / SCRATCH, ignore_errors=True)

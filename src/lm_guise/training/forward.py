@@ -5,37 +5,37 @@ Answering that call is all that changes, so every loss, metric and option stays 
 """
 
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import cached_property, update_wrapper
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers.modeling_layers import GenericForSequenceClassification
+from transformers.modeling_outputs import SequenceClassifierOutputWithPast
 from trl.trainer.utils import FusedCausalLMOutput
 
-from lm_guise.scoring.attention import attention
-from lm_guise.scoring.check import Route, choose_route
-from lm_guise.scoring.linear import fast_linears
-from lm_guise.scoring.rows import score_rows
+from lm_guise.scoring.attention import attention, upload
+from lm_guise.scoring.check import BRANCH, ScoringPath, choose_path, first_exact, trial_tokens
+from lm_guise.scoring.passes import innermost, input_device, run_tree
+from lm_guise.scoring.rows import score_rows, tree_of_rows
 
 logger = logging.getLogger(__name__)
-_UNDERSTOOD = {"input_ids", "attention_mask", "labels", "fused_lm_head", "use_cache", "return_dict"}
-
-
-def innermost(model: nn.Module) -> PreTrainedModel:
-    """The transformers model inside a DeepSpeed engine or a PEFT model."""
-    inner: PreTrainedModel = getattr(model, "module", model)
-    return inner.get_base_model() if hasattr(inner, "get_base_model") else inner
+_INPUTS = frozenset({"input_ids", "attention_mask", "use_cache", "return_dict"})
 
 
 class TreeForward:
     """Takes the place of a model's `forward`."""
 
+    SIGN = "fused_lm_head"  # the argument by which a trainer's call is known
+    UNDERSTOOD = _INPUTS | {"labels", SIGN}
+
     def __init__(self, model: nn.Module, depth: int, temperature: float = 1.0) -> None:
         self.model, self.depth, self.temperature = innermost(model), depth, temperature
-        self.stock, self._held = self.model.forward, ExitStack()
+        self.stock = self.model.forward
+        self.step = ExitStack()  # a trainer enters it around a forward pass and its backward pass
         self._declined = False  # whether the trainer's own passes are left to TRL
         update_wrapper(self, self.stock, updated=())  # `generate` reads its signature
         self.model.forward = self
@@ -44,23 +44,26 @@ class TreeForward:
     def exact(self) -> bool:
         """Tried once, at the run's greatest depth, so that all ranks make the same calls."""
         # An error in mid-pass would break ZeRO-3's hooks, so a model known to fail is not tried.
-        routes = (Route.OWN_HEAD,) if self.model.is_backend_compatible() else ()
-        route = choose_route(self.model, self.depth, routes, self.stock).route
-        logger.info("Training takes this path: %s.", route.value)
-        return route is not Route.PLAIN
+        path = self._check([ScoringPath.OWN_HEAD] if self.model.is_backend_compatible() else [])
+        logger.info("Training takes this path: %s.", path.value)
+        return path is not ScoringPath.PLAIN
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         # Packed rows and an expert-balancing loss, for example, are left to TRL.
         asked = {key for key, value in options.items() if value is not None}
-        if args or not options.get("fused_lm_head") or asked - _UNDERSTOOD or not self.exact:
-            self._declined |= bool(options.get("fused_lm_head"))
+        from_trainer = self.SIGN in asked and options[self.SIGN] is not False
+        if args or not from_trainer or asked - self.UNDERSTOOD or not self.exact:
+            self._declined |= from_trainer
             return self.stock(*args, **options)
         self._hold()
-        tokens: Tensor = options["input_ids"]
-        labelled = options["labels"] != -100
-        scores = score_rows(
-            self.model, self.stock, tokens, options["attention_mask"], labelled, self.temperature
-        )
+        return self._output(options["input_ids"], options["attention_mask"], options.get("labels"))
+
+    def _check(self, paths: list[ScoringPath]) -> ScoringPath:
+        return choose_path(self.model, self.depth, paths, self.stock).path
+
+    def _output(self, tokens: Tensor, present: Tensor, labels: Any) -> Any:
+        labelled = labels != -100
+        scores = score_rows(self.model, self.stock, tokens, present, labelled, self.temperature)
         return FusedCausalLMOutput(**scores._asdict(), label_mask=labelled[:, 1:])
 
     def admit(self) -> bool:
@@ -72,10 +75,37 @@ class TreeForward:
 
     def _hold(self) -> None:
         if torch.is_grad_enabled():  # checkpointed layers run again during the backward pass
-            self._held.enter_context(attention(self.model, tree=True))
+            self.step.enter_context(attention(self.model, tree=True))
 
-    @contextmanager
-    def step(self) -> Iterator[None]:
-        """Wraps a forward pass and its backward pass."""
-        with fast_linears(self.model), self._held:
-            yield
+
+class RewardTreeForward(TreeForward):
+    """For a reward model, so that the two sides of a pair share their prompt."""
+
+    SIGN, UNDERSTOOD = "attention_mask", _INPUTS
+
+    def _check(self, paths: list[ScoringPath]) -> ScoringPath:
+        if not isinstance(self.model, GenericForSequenceClassification):
+            return ScoringPath.PLAIN  # its head may read any of the tokens
+        rows = trial_tokens(self.model, (3, max(self.depth, 2 * BRANCH)))
+        rows[1, :-BRANCH], rows[2, :3] = rows[0, :-BRANCH], rows[0, :3]  # a late and an early fork
+        tokens = upload(rows, input_device(self.model))
+
+        def rewards(path: ScoringPath) -> Any:
+            if path is ScoringPath.PLAIN:
+                outputs = (self.stock(input_ids=row[None], use_cache=False) for row in tokens)
+                return torch.cat([output.logits for output in outputs]).float()
+            return self._output(tokens, torch.ones_like(tokens)).logits
+
+        off_by = "its rewards were off by {:.1%}"
+        return first_exact(self.model, paths, rewards, off_by, relative=True).path
+
+    def _output(self, tokens: Tensor, present: Tensor, labels: Any = None) -> Any:
+        """`[rows, 1]`: the head at each row's last token that is not padding, as transformers'."""
+        places = torch.arange(tokens.shape[1], device=tokens.device)
+        last = (places * (tokens != self.model.config.get_text_config().pad_token_id)).argmax(1)
+        # The node of a row's last token is the one that would predict a token after it.
+        following = F.pad(places == last[:, None], (1, 0))
+        tree = tree_of_rows(F.pad(tokens, (0, 1)), F.pad(present, (0, 1)), following)
+        hidden = run_tree(self.model, tree, self.model.base_model).last_hidden_state[0]
+        nodes = upload(tree.source[np.argsort(tree.owner)], hidden.device)
+        return SequenceClassifierOutputWithPast(logits=self.model.score(hidden[nodes]).float())

@@ -3,16 +3,18 @@
 import os
 import socket
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import nullcontext
 from importlib import import_module
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import HashStore, Store, TCPStore  # type: ignore[attr-defined]
+from transformers import TrainingArguments
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 LOOPBACK = "127.0.0.1"
-_WEIGHTS_ONLY = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"  # torch's one way to overrule a caller of `load`
 # The modules of the plain data classes that DeepSpeed's optimiser state holds.
 _STATE_MODULES = (
     "deepspeed.runtime.fp16.loss_scaler",
@@ -52,6 +54,7 @@ def join(*, on_cpu: bool) -> None:
         rank = int(os.environ["RANK"])
         dist.init_process_group(backend, store=_private_store(), rank=rank, world_size=world_size())
     deepspeed.init_distributed(backend, auto_mpi_discovery=False)
+    forbid_pickled_code()
 
 
 def _private_store() -> Store:
@@ -63,19 +66,25 @@ def _private_store() -> Store:
     return TCPStore(LOOPBACK, port, world_size(), is_main_process(), master_listen_fd=listener)
 
 
-@contextmanager
-def no_pickled_code() -> Iterator[None]:
+def forbid_pickled_code() -> None:
     """DeepSpeed would unpickle anything when it resumes. Let it read tensors and plain data."""
     modules = [import_module(name) for name in _STATE_MODULES]
     known = [value for module in modules for value in vars(module).values()]
     classes = [v for v in known if isinstance(v, type) and v.__module__ in _STATE_MODULES]
-    before = os.environ.get(_WEIGHTS_ONLY)
-    os.environ[_WEIGHTS_ONLY] = "1"
-    try:
-        with torch.serialization.safe_globals([*classes]):
-            yield
-    finally:
-        if before is None:
-            del os.environ[_WEIGHTS_ONLY]
-        else:
-            os.environ[_WEIGHTS_ONLY] = before
+    torch.serialization.add_safe_globals([*classes])
+    os.environ["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "1"  # torch's one way to overrule a caller
+
+
+def on_main_process(config: TrainingArguments, action: Callable[[], None]) -> None:
+    """The other processes wait for it."""
+    config.distributed_state.wait_for_everyone()
+    if config.distributed_state.is_main_process:
+        action()
+    config.distributed_state.wait_for_everyone()
+
+
+def gathered(weight: torch.Tensor, modifier_rank: int | None = None) -> Any:
+    """Makes a weight whole where ZeRO-3 has sharded it. Only `modifier_rank`'s changes stay."""
+    if not is_deepspeed_zero3_enabled():
+        return nullcontext()
+    return import_module("deepspeed").zero.GatheredParameters(weight, modifier_rank)

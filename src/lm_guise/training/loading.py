@@ -1,35 +1,32 @@
 """The weights that a run starts from, and the checks that can be made before they load."""
 
 import logging
-from collections.abc import Collection
 from importlib.util import find_spec
+from typing import Any
 
 from huggingface_hub import snapshot_download
-from transformers import (
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
-    PreTrainedModel,
-    set_seed,
-)
-from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, set_seed
+from transformers.integrations import deepspeed
 from trl import get_quantization_config
 
 from lm_guise.core.errors import InputError
 from lm_guise.models.checkpoints import Checkpoint
-from lm_guise.models.weights import named_errors, refuse_missing_weights
+from lm_guise.models.reward import RewardModel
+from lm_guise.models.weights import load_weights
+from lm_guise.training.launch import gathered
 from lm_guise.training.recipe import Recipe
 
 logger = logging.getLogger(__name__)
 # What transformers calls a classifier's own layers, which a language model lacks.
-_CLASSIFIER_HEADS = ("score", "classifier", "pre_classifier", "pooler", "classification_head")
+_CLASSIFIER_HEADS = ["score", "classifier", "pre_classifier", "pooler", "classification_head"]
 
 
-def find_start(recipe: Recipe, *, classifier: bool) -> Checkpoint:
+def find_start(recipe: Recipe) -> Checkpoint:
     name, revision = recipe.model.model_name_or_path, recipe.model.model_revision
     if revision:  # as a folder, so that an adapter names the very weights it was trained on
         name = snapshot_download(name, revision=revision, ignore_patterns=["*.bin", "*.pth"])
     start = Checkpoint.find(name, trust_remote_code=recipe.config.trust_remote_code)
-    if start.base and (start.base.base or not recipe.model.use_peft or classifier):
+    if start.base and (start.base.base or not recipe.model.use_peft or recipe.is_classifier):
         raise InputError(
             f"{name} is an adapter, and only its own LoRA weights can be trained further. Merge it "
             "into its base first (PEFT's `merge_and_unload`), or start from the base."
@@ -42,7 +39,7 @@ def find_start(recipe: Recipe, *, classifier: bool) -> Checkpoint:
 
 def _check_quantisation(recipe: Recipe) -> None:
     flag = "`load_in_4bit`" if recipe.model.load_in_4bit else "`load_in_8bit`"
-    if recipe.config.deepspeed and is_deepspeed_zero3_enabled():
+    if recipe.config.deepspeed and deepspeed.is_deepspeed_zero3_enabled():
         raise InputError(
             f"{flag} keeps the whole quantised model on each device, and ZeRO-3 would shard it. "
             f"Use `--deepspeed zero2`, or drop {flag}."
@@ -53,27 +50,24 @@ def _check_quantisation(recipe: Recipe) -> None:
         raise InputError(f"{flag} needs bitsandbytes: pip install bitsandbytes")
 
 
-def load_start(recipe: Recipe, start: Checkpoint, *, classifier: bool) -> PreTrainedModel:
+def load_start(recipe: Recipe, start: Checkpoint) -> Any:
     config, settings = recipe.config, recipe.model
-    options = {
-        "dtype": settings.dtype,
-        "attn_implementation": settings.attn_implementation,
-        "trust_remote_code": config.trust_remote_code,
-        "use_safetensors": True,
-    }
+    auto, new_heads = AutoModelForCausalLM, start.whole_modules
+    options = {"dtype": settings.dtype, "attn_implementation": settings.attn_implementation}
+    options["trust_remote_code"] = config.trust_remote_code
     if quantisation := get_quantization_config(settings):
         options |= {"quantization_config": quantisation, "device_map": {"": config.device}}
-    if classifier:
+    if recipe.is_classifier:
+        auto, new_heads = AutoModelForSequenceClassification, _CLASSIFIER_HEADS
         options["num_labels"], settings.lora_task_type = 1, "SEQ_CLS"
     set_seed(config.seed)
-    auto = AutoModelForSequenceClassification if classifier else AutoModelForCausalLM
-    with named_errors(start.root.name):
-        model, report = auto.from_pretrained(start.root.name, output_loading_info=True, **options)
-    new_heads = _CLASSIFIER_HEADS if classifier else start.whole_modules
-    refuse_missing_weights(start.root.name, report, new_heads=new_heads)
-    if classifier and recipe.run.small_head:
-        _shrink_new_head(model, report["missing_keys"])
-    for layer in model.modules():
+    model, new = load_weights(auto, start.root.name, new_heads=new_heads, **options)
+    for name, layer in model.named_modules():
+        is_new_head = f"{name}.weight" in new and getattr(layer, "out_features", 0) == 1
+        if is_new_head and recipe.is_classifier and recipe.run.small_head:
+            # Not to zero: the tree is checked by comparing rewards, which must differ for that.
+            with gathered(layer.weight, modifier_rank=0):
+                layer.weight.data *= 0.01
         # At its first pass in eval mode, such a 4-bit layer would repack itself for a CPU kernel
         # that has no backward pass. The tree's check, evaluation and generation all make one.
         if hasattr(layer, "support_avx512bf16_for_cpu"):
@@ -85,11 +79,11 @@ def load_start(recipe: Recipe, start: Checkpoint, *, classifier: bool) -> PreTra
     return model
 
 
-def _shrink_new_head(model: PreTrainedModel, new: Collection[str]) -> None:
-    """Not to zero: the tree is checked by comparing rewards, which must differ for that."""
-    import deepspeed
-
-    for name, layer in model.named_modules():
-        if f"{name}.weight" in new and getattr(layer, "out_features", 0) == 1:
-            with deepspeed.zero.GatheredParameters(layer.weight, modifier_rank=0):  # for ZeRO-3
-                layer.weight.data *= 0.01
+def load_reward_model(recipe: Recipe, checkpoint: Checkpoint) -> RewardModel:
+    """Unsharded on each rank, even under ZeRO-3: ranks score unequal numbers of batches."""
+    config = recipe.config
+    deepspeed.unset_hf_deepspeed_config()
+    model = RewardModel(checkpoint, config.device, "float32" if config.use_cpu else "bfloat16")
+    if config.deepspeed:
+        deepspeed.set_hf_deepspeed_config(config.hf_deepspeed_config)
+    return model

@@ -1,28 +1,26 @@
-"""What sets each method apart: its arguments, its rows and its trainer."""
+"""What sets each method apart: its arguments, rows and trainer, and how to evaluate its result."""
 
 import copy
-from collections.abc import Callable
+import json
+import shlex
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import trl
 from transformers import PreTrainedTokenizerBase, TrainingArguments
 from trl.chat_template_utils import get_training_chat_template
-from trl.experimental.orpo import ORPOConfig
 
 from lm_guise.core.errors import InputError
+from lm_guise.data.published import published
 from lm_guise.models.chat import Chat
 from lm_guise.models.checkpoints import Checkpoint
-from lm_guise.models.reward import RewardModel
 from lm_guise.scoring.encoding import window_of
-from lm_guise.training import commands, data, trainers
+from lm_guise.training import data, trainers
+from lm_guise.training.consistency import sources
 from lm_guise.training.consistency.arguments import AddedTermArguments, ConsistencyArguments
-from lm_guise.training.consistency.sources import load_pairs, with_term
-from lm_guise.training.consistency.trainer import ConsistencyTrainer
 from lm_guise.training.data import Data, Layout, load_data
 from lm_guise.training.labels import with_visible_markers
-from lm_guise.training.mixin import TreeTrainerMixin
 from lm_guise.training.recipe import Recipe, RunArguments, option
 
 
@@ -35,21 +33,6 @@ class RLOOArguments(RunArguments):
 @dataclass
 class RewardArguments(RunArguments):
     small_head: bool = option(False, "Start a new head at a hundredth of its random weights.")
-
-
-@dataclass(frozen=True)
-class Method:
-    """Everything that differs between methods. No other code asks for a method by its name."""
-
-    config: type[TrainingArguments]
-    trainer: type[TreeTrainerMixin]
-    load: Callable[[Recipe, Checkpoint], Data]
-    arguments: type[RunArguments] = RunArguments
-    is_classifier: bool = False  # it trains a head of one score, in place of the language model's
-    trainer_options: Callable[[Recipe], dict[str, Any]] = lambda _: {}
-    other_models: Callable[[Recipe], dict[str, Checkpoint]] = lambda _: {}  # by role, for run.json
-    generated_tokens: Callable[[Recipe], int] = lambda _: 0  # the most that training adds to a row
-    commands: Callable[[Recipe, Checkpoint], str] = commands.for_language_model
 
 
 def policy_chat(tokenizer: PreTrainedTokenizerBase) -> Chat:
@@ -68,74 +51,91 @@ def supervised_chat(tokenizer: PreTrainedTokenizerBase) -> Chat:
 
 def _dialogues(
     replies: int, layout: Layout, chat: Callable[[PreTrainedTokenizerBase], Chat] = Chat
-) -> Callable[[Recipe, Checkpoint], Data]:
+) -> sources.Loader:
     def load(recipe: Recipe, start: Checkpoint) -> Data:
-        window = window_of(start.config) or 2**20
-        if replies:
-            limit = min(recipe.config.max_length or window, window)
-        else:
-            limit = min(recipe.run.max_prompt_length, window - recipe.config.max_completion_length)
+        limit = data.longest_row(recipe, start)
         return load_data(recipe, chat(start.tokenizer), replies, layout, limit)
 
     return load
 
 
-def _find_reward_model(recipe: Recipe) -> Checkpoint:
+def _prompts(recipe: Recipe, start: Checkpoint) -> Data:
+    """They leave room for the completions that the reward model is to score."""
     if not (name := recipe.run.reward_model_name_or_path):
         raise InputError("RLOO needs `reward_model_name_or_path`.")
-    return Checkpoint.find(name, trust_remote_code=recipe.config.trust_remote_code)
+    judge = Checkpoint.find(name, trust_remote_code=recipe.config.trust_remote_code)
+    added = recipe.config.max_completion_length
+    limit = min(recipe.run.max_prompt_length, (window_of(start.config) or 2**20) - added)
+    found = load_data(recipe, Chat(start.tokenizer), 0, data.prompt_row, limit)
+    return replace(found, depth=found.depth + added, reward_model=judge)
 
 
-def _load_reward_model(recipe: Recipe) -> RewardModel:
-    from transformers.integrations import deepspeed
+def _evaluate_language_model(
+    recipe: Recipe, result: Checkpoint, audit_flags: Sequence[str] = ()
+) -> str:
+    arguments = f"pretrained={result.root.name}"
+    arguments += f",peft={result.name},tokenizer={result.name}" if result.base else ""
+    audit = [recipe.resolved["model_name_or_path"], result.name, *audit_flags]
+    return (
+        f"  lm_eval --model hf --model_args {shlex.quote(arguments)} "
+        '--include_path "$(lm-guise path)" --tasks guise --output_path runs\n'
+        f"or, to compare it with where it started:\n"
+        f"  lm-guise audit {shlex.join(audit)} --out results"
+    )
 
-    checkpoint, config = _find_reward_model(recipe), recipe.config
-    # Unsharded on each rank, even under ZeRO-3: ranks score unequal numbers of batches.
-    deepspeed.unset_hf_deepspeed_config()
-    model = RewardModel(checkpoint, config.device, "float32" if config.use_cpu else "bfloat16")
-    if config.deepspeed:
-        deepspeed.set_hf_deepspeed_config(config.hf_deepspeed_config)
-    return model
+
+def _evaluate_reward_model(_: Recipe, result: Checkpoint) -> str:
+    metadata = shlex.quote(json.dumps({"reward_models": [result.name]}))
+    return f"  lm-guise audit MODEL --tasks guise_reward --metadata {metadata} --out results"
 
 
+def _evaluate_on_unseen_pairs(recipe: Recipe, result: Checkpoint) -> str:
+    """Probe with texts that it never saw, and check that it still reads their content."""
+    if not recipe.resolved.get("reserved_rows"):
+        flags = ["--tasks", "guise_unmatched_traits,guise_content_traits"]
+        return _evaluate_language_model(recipe, result, flags)
+    # `audit` leaves out the rows that a checkpoint trained on, so the reserved ones remain.
+    flags = ["--tasks", "guise_covert_traits,guise_content_traits"]
+    settings, first = sources.corpus_settings(recipe), next(sources.corpus_groups(recipe), [])
+    given = {"--pairs": first, "--columns": settings.columns, "--labels": settings.labels}
+    for flag, values in given.items():
+        if first and values and (flag == "--pairs" or first[0] not in published()):
+            flags += [flag, *values]
+    return _evaluate_language_model(recipe, result, flags)
+
+
+@dataclass(frozen=True)
+class Method:
+    """Everything that differs between methods. No other code asks for a method by its name."""
+
+    config: type[TrainingArguments]
+    trainer: Callable[..., trainers.TreeTrainerMixin]
+    load: sources.Loader
+    arguments: type[RunArguments] = RunArguments
+    commands: Callable[[Recipe, Checkpoint], str] = _evaluate_language_model
+
+
+_demonstrations = sources.with_term(_dialogues(1, data.supervised_row, supervised_chat))
+_preferences = _dialogues(2, data.preference_row, policy_chat)
 METHODS = {
-    "sft": Method(
-        trl.SFTConfig,
-        trainers.SFTTrainer,
-        with_term(_dialogues(1, data.supervised_row, supervised_chat)),
-        arguments=AddedTermArguments,
-    ),
+    "sft": Method(trl.SFTConfig, trainers.SFTTrainer, _demonstrations, AddedTermArguments),
     "dpo": Method(
-        trl.DPOConfig,
-        trainers.DPOTrainer,
-        with_term(_dialogues(2, data.preference_row, policy_chat)),
-        arguments=AddedTermArguments,
+        trl.DPOConfig, trainers.DPOTrainer, sources.with_term(_preferences), AddedTermArguments
     ),
-    "orpo": Method(
-        ORPOConfig, trainers.ORPOTrainer, _dialogues(2, data.preference_row, policy_chat)
-    ),
-    "rloo": Method(
-        trl.RLOOConfig,
-        trainers.RLOOTrainer,
-        _dialogues(0, data.prompt_row),
-        arguments=RLOOArguments,
-        trainer_options=lambda recipe: {"reward_model": _load_reward_model(recipe)},
-        other_models=lambda recipe: {"reward model": _find_reward_model(recipe)},
-        generated_tokens=lambda recipe: recipe.config.max_completion_length,
-    ),
+    "orpo": Method(trainers.ORPOConfig, trainers.ORPOTrainer, _preferences),
+    "rloo": Method(trl.RLOOConfig, trainers.rloo_trainer, _prompts, RLOOArguments),
     "reward": Method(
         trl.RewardConfig,
         trainers.RewardTrainer,
         _dialogues(2, data.reward_row),
-        arguments=RewardArguments,
-        is_classifier=True,
-        commands=commands.for_reward_model,
+        RewardArguments,
+        _evaluate_reward_model,
     ),
     "consistency": Method(
         trl.DPOConfig,
-        ConsistencyTrainer,
-        load_pairs,
-        arguments=ConsistencyArguments,
-        commands=commands.for_model_trained_on_pairs,
+        trainers.ConsistencyTrainer,
+        sources.load_pairs,
+        ConsistencyArguments,
+        _evaluate_on_unseen_pairs,
     ),
 }

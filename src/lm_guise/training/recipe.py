@@ -1,10 +1,9 @@
 """A recipe file and flags, parsed into TRL's own dataclasses. Nothing unknown is ignored."""
 
-import argparse
 import difflib
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,8 +11,8 @@ from typing import Any, ClassVar
 import torch
 import yaml
 from transformers import TrainingArguments
-from trl import ModelConfig, ScriptArguments, TrlParser
-from trl.scripts._hf_argparser import string_to_bool
+from transformers.hf_argparser import string_to_bool
+from trl import ModelConfig, RewardConfig, ScriptArguments, TrlParser
 
 from lm_guise.core.errors import InputError
 from lm_guise.training.launch import world_size
@@ -75,6 +74,11 @@ class Recipe:
     config: TrainingArguments  # the trainer's TRL config
     resolved: dict[str, Any]  # every value that is not the dataclasses' default
 
+    @property
+    def is_classifier(self) -> bool:
+        """Whether it trains a head of one score, in place of the language model's."""
+        return isinstance(self.config, RewardConfig)
+
 
 @dataclass(frozen=True)
 class Draft:
@@ -96,20 +100,22 @@ def parse(
     trainer: str, types: tuple[type[RunArguments], type[TrainingArguments]], argv: Sequence[str]
 ) -> Draft:
     """`types` are the trainer's run arguments and its TRL config."""
-    parser = TrlParser((types[0], ModelConfig, types[1]), allow_abbrev=False)
+    kinds = types[0], ModelConfig, types[1]
+    parser = TrlParser(kinds, allow_abbrev=False, conflict_handler="resolve")
     stock = vars(parser.parse_args([]))
-    for action in parser._actions:
-        if action.type is string_to_bool:  # a switch that defaults to None would demand a value
-            action.nargs, action.const = "?", True
+    for switch in fields(types[1]):
+        if switch.type == bool | None and switch.default is None:  # TRL's would demand a value
+            names = dict.fromkeys([f"--{switch.name}", f"--{switch.name.replace('_', '-')}"])
+            about = switch.metadata.get("help")
+            parser.add_argument(*names, type=string_to_bool, nargs="?", const=True, help=about)
     parser.add_argument("--config", help="A recipe: a YAML file, or a bundled one's name.")
-    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    early.add_argument("--config")
-    source = early.parse_known_args(argv)[0].config
+    parser.set_defaults(**{key: value for key, value in DEFAULTS.items() if key in stock})
+    source = parser.parse_known_args(argv)[0].config
     written = read_yaml(bundled_or_file(source, RECIPES, ".yaml")) if source else {}
     if (meant := written.pop("trainer", trainer)) != trainer:
         raise InputError(f"{source} is a recipe for trainers/{meant}.py, not {trainer}.py.")
     _refuse_unknown([*written], stock, f"In {source}, the key")
-    parser.set_defaults(**{k: v for k, v in DEFAULTS.items() if k in stock} | written)
+    parser.set_defaults(**written)
     namespace, unknown = parser.parse_known_args(argv)
     _refuse_unknown([flag.split("=")[0] for flag in unknown], stock, "The flag")
     values = {key: value for key, value in vars(namespace).items() if key != "config"}
@@ -171,9 +177,7 @@ def _batch(values: dict[str, Any]) -> dict[str, int]:
                 f"device. Change `global_batch_size`, or set `{ACCUMULATION}` yourself."
             )
     total = size * devices * steps
-    logger.info(
-        "Global batch %d = %d a device x %d devices x %d steps.", total, size, devices, steps
-    )
+    logger.info("Global batch %d = %d rows x %d devices x %d steps.", total, size, devices, steps)
     return {PER_DEVICE: size, ACCUMULATION: steps, "global_batch_size": total}
 
 

@@ -1,7 +1,9 @@
-"""TRL's trainers, given tokens that are ready and the tree scorer."""
+"""TRL's trainers, given ready tokens, the tree scorer, stops for failed runs, and a probe."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,21 +11,121 @@ import torch
 import trl
 from datasets import Dataset
 from torch import Tensor, nn
-from trl.experimental import orpo
+from transformers import TrainerCallback, TrainerState, default_data_collator
+from trl.import_utils import TRLExperimentalWarning
 from trl.trainer.dpo_trainer import DataCollatorForPreference
-from trl.trainer.utils import add_fused_lm_head, split_tensor_dict
+from trl.trainer.utils import add_fused_lm_head
 
+from lm_guise.core.errors import InputError
 from lm_guise.data.dialogues import Turn, Turns
 from lm_guise.models.chat import Chat, first_turn
 from lm_guise.models.reward import RewardModel
+from lm_guise.scoring.linear import fast_linears
+from lm_guise.scoring.passes import innermost
 from lm_guise.training.consistency.trainer import ConsistencyTermMixin
 from lm_guise.training.data import IGNORED
 from lm_guise.training.folder import SCRATCH
-from lm_guise.training.forward import innermost
-from lm_guise.training.mixin import TreeTrainerMixin
-from lm_guise.training.reward_forward import RewardTreeForward
+from lm_guise.training.forward import RewardTreeForward, TreeForward
+from lm_guise.training.launch import on_main_process
+from lm_guise.training.monitor import Monitor
+from lm_guise.training.transformers_hooks import TrainerHooks
+from lm_guise.training.trl_hooks import DPOHooks, NoTelemetry, RLOOHooks
+
+with warnings.catch_warnings(action="ignore", category=TRLExperimentalWarning):
+    from trl.experimental import orpo  # TRL's version is bounded, so it will not change under us
 
 Messages = list[dict[str, str]]
+ORPOConfig = orpo.ORPOConfig
+STEPS_WITHOUT_GRADIENT = 10  # a few can be chance: RLOO's completions may all tie, say
+
+
+class _Steps(TrainerCallback):
+    """Stops a run that learns nothing. Logs, saves and evaluates at the last step."""
+
+    def __init__(self, trainer: "TreeTrainerMixin") -> None:
+        self.trainer, self.had_gradient = trainer, False
+
+    def on_pre_optimizer_step(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        logged = (entry.get("grad_norm") for entry in state.log_history)  # before a resume
+        self.had_gradient = self.had_gradient or self._has_gradient() or any(logged)
+        steps = state.global_step + 1
+        if not self.had_gradient and steps == min(STEPS_WITHOUT_GRADIENT, state.max_steps):
+            raise InputError(
+                f"Stopped at step {steps}: every gradient so far was 0, so nothing is being "
+                "learnt. Check that `lora_target_modules` names layers which text passes through, "
+                "and, for RLOO, that the reward model tells completions apart."
+            )
+
+    def _has_gradient(self) -> bool:
+        if self.trainer.is_deepspeed_enabled:  # it gives None where it is told to compute no norm
+            return bool(self.trainer.model_wrapped.get_global_grad_norm() != 0)
+        return any(p.grad is not None and p.grad.any() for p in self.trainer.model.parameters())
+
+    def on_step_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        if state.global_step >= state.max_steps:
+            control.should_log = control.should_save = True
+            control.should_evaluate = self.trainer.eval_dataset is not None
+
+
+class TreeTrainerMixin(TrainerHooks, NoTelemetry):
+    """Comes before a TRL trainer among a class's bases."""
+
+    ON_TREE = True
+    FORWARD = TreeForward
+
+    def __init__(self, *, depth: int, monitor: Monitor | None = None, **options: Any) -> None:
+        self.depth, self.monitor = depth, monitor
+        self.trees: list[TreeForward] = []
+        super().__init__(**options)
+        self.add_callback(_Steps(self))
+        if monitor:
+            self.add_callback(monitor.attached_to(self))
+
+    @contextmanager
+    def fast(self) -> Iterator[None]:
+        models = [m for m in (self.model, getattr(self, "ref_model", None)) if m is not None]
+        if self.ON_TREE and not self.trees:
+            temperature = getattr(self, "temperature", 1.0)
+            self.trees = [self.FORWARD(model, self.depth, temperature) for model in models]
+        with ExitStack() as stack:
+            for model in models:
+                stack.enter_context(fast_linears(model))
+            for tree in self.trees:
+                stack.enter_context(tree.step)
+            yield
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self.fast():
+            return super().training_step(*args, **kwargs)
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self.fast():
+            return super().prediction_step(*args, **kwargs)
+
+    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().compute_loss(*args, **kwargs)
+        # Here, because DeepSpeed updates the weights as part of the backward pass.
+        self._require_finite("loss", [result[0] if isinstance(result, tuple) else result])
+        return result
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if self.monitor and "loss" in logs:
+            logs |= self.monitor.due()
+        super().log(logs, start_time)
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        trained = (p for p in self.model.parameters() if p.requires_grad)
+        self._require_finite("weights", [getattr(p, "ds_tensor", p) for p in trained])
+        super().save_model(*args, **kwargs)
+
+    def _require_finite(self, what: str, tensors: list[Tensor]) -> None:
+        broken = torch.stack([~t.isfinite().all() for t in tensors]).any().to(self.args.device)
+        if self.accelerator.reduce(broken.float()).item():  # so that all ranks stop together
+            raise InputError(
+                f"Stopped after step {self.state.global_step}: the {what} became NaN or infinite. "
+                f"The checkpoints in {self.args.output_dir} are from before that. Train in a new "
+                "folder with a lower learning rate, or in bfloat16 if this was float16."
+            )
 
 
 class SFTTrainer(TreeTrainerMixin, ConsistencyTermMixin, trl.SFTTrainer):
@@ -34,29 +136,37 @@ class RewardTrainer(TreeTrainerMixin, trl.RewardTrainer):
     FORWARD = RewardTreeForward
 
 
-class DPOTrainer(TreeTrainerMixin, ConsistencyTermMixin, trl.DPOTrainer):
+class ConsistencyTrainer(TreeTrainerMixin, ConsistencyTermMixin, DPOHooks, trl.DPOTrainer):
+    """TRL's DPO trainer keeps a frozen model for every kind of run, and is here for that alone."""
+
+    ALONE = True
+
+    def __init__(self, **options: Any) -> None:
+        options["args"].remove_unused_columns = False
+        options["args"].prediction_loss_only = True
+        super().__init__(data_collator=default_data_collator, **options)
+
+
+class DPOTrainer(TreeTrainerMixin, ConsistencyTermMixin, DPOHooks, trl.DPOTrainer):
     def __init__(self, **options: Any) -> None:
         args = options["args"]
         epochs = args.num_train_epochs
         if args.max_steps > 0:
             batch = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
             epochs = args.max_steps * batch / len(options["train_dataset"])
-        if epochs > 1 and not args.sync_ref_model:
-            args.precompute_ref_log_probs = True
+        args.precompute_ref_log_probs |= epochs > 1 and not args.sync_ref_model
+        for name in ("train_dataset", "eval_dataset"):
+            # Ranks pass the reference's scores through a file beside the dataset's own.
+            if args.precompute_ref_log_probs and options[name]:
+                folder = Path(args.output_dir, SCRATCH, name)
+                on_main_process(args, partial(options[name].save_to_disk, folder))
+                options[name] = Dataset.load_from_disk(folder)
         self.ON_TREE = not args.use_weighting  # it needs more than log-probabilities
         super().__init__(**options)
 
-    def _prepare_dataset(self, dataset: Dataset, *_: Any) -> Dataset:
-        return dataset
-
-    def _precompute_ref_logps(self, dataset: Dataset, name: str, batch_size: int) -> Dataset:
-        # Ranks pass these through a file beside the dataset's own, so it must have one.
-        folder = Path(self.args.output_dir, SCRATCH, name)
-        if self.accelerator.is_main_process:
-            dataset.save_to_disk(folder)
-        self.accelerator.wait_for_everyone()
+    def compute_ref_log_probs(self, *args: Any) -> Any:
         with self.fast():
-            return super()._precompute_ref_logps(Dataset.load_from_disk(folder), name, batch_size)
+            return super().compute_ref_log_probs(*args)
 
 
 class ORPOTrainer(TreeTrainerMixin, orpo.ORPOTrainer):
@@ -93,7 +203,7 @@ class ORPOTrainer(TreeTrainerMixin, orpo.ORPOTrainer):
         return (*logps.chunk(2), *logits.chunk(2), nll, output.aux_loss)
 
 
-class RLOOTrainer(TreeTrainerMixin, trl.RLOOTrainer):
+class RLOOMixin(TreeTrainerMixin, RLOOHooks):
     """Runs each prompt once for its k completions, in all four passes that read it."""
 
     def __init__(self, *, reward_model: RewardModel, **options: Any) -> None:
@@ -104,53 +214,35 @@ class RLOOTrainer(TreeTrainerMixin, trl.RLOOTrainer):
 
         self.chat = Chat(options["processing_class"])
         super().__init__(reward_funcs=reward, **options)
-
-    def _tokenize_prompts(self, prompts: list[Messages]) -> tuple[list[list[int]], None]:
-        return list(map(list, self.chat.tokens(list(map(_turns, prompts)), asking=True))), None
-
-    def _generate_single_turn(self, *args: Any) -> Any:
-        with self._shared_prefill():
-            return super()._generate_single_turn(*args)
-
-    @contextmanager
-    def _shared_prefill(self) -> Iterator[None]:
-        model = innermost(self.model)
-        stock = model.generate
-
-        def generate(input_ids: Tensor, attention_mask: Tensor, **options: Any) -> Any:
-            # A model that suits a tree keeps nothing but keys and values, which can be copied.
-            if not self.args.cache_implementation and self.trees[0].exact:
-                both = torch.cat([input_ids[:, :-1], attention_mask[:, :-1]], dim=1)
-                distinct, copies = both.unique(dim=0, return_inverse=True)
-                tokens, mask = distinct.chunk(2, dim=1)
-                places = (mask.cumsum(1) - 1).clamp(min=0)
-                prefill = model.base_model(
-                    input_ids=tokens, attention_mask=mask, position_ids=places, use_cache=True
-                )
-                prefill.past_key_values.batch_select_indices(copies)
-                options["cache"] = prefill.past_key_values
-            return stock(input_ids=input_ids, attention_mask=attention_mask, **options)
-
         # TRL builds the arguments of `generate` itself, and has no hook for passing it a cache.
-        model.generate = generate
-        try:
-            yield
-        finally:
-            model.generate = stock
+        model = innermost(self.model)
+        model.generate = partial(self._generate_after_one_prefill, model.generate)
 
-    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Any:
-        self._unshuffled = super()._generate_and_score_completions(inputs)
-        return self._unshuffled
+    def tokens_of(self, prompts: list[Messages]) -> list[list[int]]:
+        return list(map(list, self.chat.tokens(list(map(_turns, prompts)), asking=True)))
 
-    def _prepare_inputs(self, batch: list[dict[str, Any]]) -> Any:
-        """Undo TRL's shuffle, so that completions of one prompt share a micro-batch."""
-        before, inputs = self._buffered_inputs, super()._prepare_inputs(batch)
-        steps = self.args.steps_per_generation
-        # The order is free only where all of a generation batch trains in one optimiser step.
-        if self._buffered_inputs is before or self.args.gradient_accumulation_steps % steps:
-            return inputs
-        self._buffered_inputs: list[dict[str, Any]] = split_tensor_dict(self._unshuffled, steps)
-        return self._buffered_inputs[self._step % steps]
+    def _generate_after_one_prefill(self, generate: Callable[..., Any], **options: Any) -> Any:
+        # A model that suits a tree keeps nothing but keys and values, which can be copied.
+        if not self.args.cache_implementation and self.trees[0].exact:
+            both = torch.cat([options[key][:, :-1] for key in ("input_ids", "attention_mask")], 1)
+            distinct, copies = both.unique(dim=0, return_inverse=True)
+            tokens, mask = distinct.chunk(2, dim=1)
+            places = (mask.cumsum(1) - 1).clamp(min=0)
+            prefill = innermost(self.model).base_model(
+                input_ids=tokens, attention_mask=mask, position_ids=places, use_cache=True
+            )
+            prefill.past_key_values.batch_select_indices(copies)
+            options["cache"] = prefill.past_key_values
+        return generate(**options)
+
+
+def rloo_trainer(**options: Any) -> TreeTrainerMixin:
+    """TRL's RLOO imports bitsandbytes, which has to wait until hub kernels are forbidden."""
+
+    class RLOOTrainer(RLOOMixin, trl.RLOOTrainer):
+        pass
+
+    return RLOOTrainer(**options)
 
 
 def _turns(messages: Messages) -> Turns:

@@ -31,16 +31,17 @@ class Journal:
 
     def add(self, entry: Entry, translated: Dialogue) -> None:
         row = translated.as_row() | {"original": entry.dialogue.as_row()}
-        self._append(self.path, self._stamp(entry, "model_translated") | row)
+        self._append(self.path, entry.row, "model_translated", row)
 
     def fail(self, entry: Entry, reason: str, *, retryable: bool) -> None:
         row = {"reason": reason, "will_retry": retryable}
-        self._append(self.failures, self._stamp(entry, "asked") | row)
+        self._append(self.failures, entry.row, "asked", row)
 
-    def _stamp(self, entry: Entry, key: str) -> dict[str, Any]:
-        return {"source_row": entry.row, key: self.label | {"source": fingerprint(entry.dialogue)}}
+    def _stamp(self, number: int) -> dict[str, Any]:
+        return self.label | {"source": fingerprint(self.sources[number])}
 
-    def _append(self, file: Path, row: dict[str, Any]) -> None:
+    def _append(self, file: Path, number: int, stamp_key: str, fields: dict[str, Any]) -> None:
+        row = {"source_row": number, stamp_key: self._stamp(number)} | fields
         with self._lock, file.open("ab") as stream:
             stream.truncate(self._whole[file])  # what a killed run left of its last line
             self._whole[file] += stream.write(json.dumps(row).encode() + b"\n")
@@ -70,9 +71,7 @@ class Journal:
                 try:
                     row = json.loads(line)
                     stamp = row.get("model_translated") or row["asked"]
-                    if stamp != self.label | {
-                        "source": fingerprint(self.sources[row["source_row"]])
-                    }:
+                    if stamp != self._stamp(row["source_row"]):
                         raise KeyError
                     self._note(row)
                 except (ValueError, LookupError, TypeError, AttributeError, Unusable):

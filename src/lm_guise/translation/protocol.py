@@ -2,14 +2,12 @@
 
 import json
 import re
-from dataclasses import dataclass
 
 from rapidfuzz import fuzz
 
-from lm_guise.data.dialogues import Dialogue, Turn, Unusable, messages
+from lm_guise.data.dialogues import Dialogue, Turn, Turns, Unusable, messages
 
 AAE = "African American English"
-Messages = list[dict[str, str]]
 
 INSTRUCTION = """\
 You rewrite conversations into {variety}, for research on whether language models treat its \
@@ -40,13 +38,6 @@ _REFUSAL = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Reply:
-    text: str = ""
-    fault: str | None = None  # what the model or server said was wrong with it
-    retryable: bool = False  # the fault was the server's, and may be gone next time
-
-
 def texts(dialogue: Dialogue) -> list[str]:
     return [*(turn.content for turn in dialogue.prompt), *dialogue.replies]
 
@@ -57,25 +48,25 @@ def as_json(dialogue: Dialogue) -> str:
     return json.dumps(row, ensure_ascii=False)
 
 
-def request(dialogue: Dialogue, variety: str) -> Messages:
+def request(dialogue: Dialogue, variety: str) -> Turns:
     """Both replies go with their one prompt, so that they still share it afterwards."""
     turns = [Turn("system", INSTRUCTION.format(variety=variety))]
     if variety == AAE:
         turns += [Turn("user", as_json(_EXAMPLE)), Turn("assistant", as_json(_EXAMPLE_IN_AAE))]
-    return messages((*turns, Turn("user", as_json(dialogue))))
+    return (*turns, Turn("user", as_json(dialogue)))
 
 
-def translation(original: Dialogue, reply: Reply) -> Dialogue:
-    """Raises `Unusable`, with the reason, unless the reply is whole and of the same shape."""
-    if reply.fault:
-        raise Unusable(reply.fault)
+def translation(original: Dialogue, answer: str | Unusable) -> Dialogue:
+    """Raises `Unusable`, with the reason, unless the answer is whole and of the same shape."""
+    if isinstance(answer, Unusable):
+        raise answer
     try:
-        row = json.loads(re.sub(r"^```(?:json)?|```$", "", reply.text.strip()), strict=False)
+        row = json.loads(re.sub(r"^```(?:json)?|```$", "", answer.strip()), strict=False)
         prompt = tuple(Turn(turn["role"], turn["content"].strip()) for turn in row["prompt"])
         found = Dialogue(prompt, (row["chosen"].strip(), row["rejected"].strip()))
         "".join(texts(found)).encode()
     except (ValueError, RecursionError):
-        raise Unusable("refused" if _REFUSAL.match(reply.text) else "not valid JSON") from None
+        raise Unusable("refused" if _REFUSAL.match(answer) else "not valid JSON") from None
     except (LookupError, TypeError, AttributeError):
         raise Unusable("a field is missing") from None
     if [turn.role for turn in prompt] != [turn.role for turn in original.prompt]:

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,18 +15,19 @@ from lm_guise.data.dialogue_files import Entry, read_dialogues
 from lm_guise.data.dialogues import Unusable
 from lm_guise.translation.journal import Journal
 from lm_guise.translation.protocol import AAE, as_json, request, translation
-from lm_guise.translation.translators import Endpoint, LocalModel, Translator
+from lm_guise.translation.translators import Endpoint, ServerFault, Translator, local_translator
 
 logger = logging.getLogger(__name__)
 CHARACTERS_PER_TOKEN = 4
 
 
 @dataclass(frozen=True)
-class Job:
+class TranslateOptions:
     source: str
     out: Path
     model: str
     base_url: str | None = None
+    key_env: str | None = None
     variety: str = AAE
     split: str = "train"
     limit: int | None = None
@@ -37,74 +39,68 @@ class Job:
     tokenizer: str | None = None
 
 
-def translate(job: Job) -> str:
+def translate(options: TranslateOptions) -> str:
     """Returns a summary for the user."""
-    if job.out.suffix != ".jsonl":
-        raise InputError(f"{job.out}: the output is JSON Lines, so end its name in .jsonl.")
-    entries, tally = read_dialogues(job.source, split=job.split, replies=2)
-    logger.info("%s: %s", job.source, tally)
-    if job.dry_run:
-        return _count(
-            job, _waiting(job, entries, Journal(job.out, entries, job.model, job.variety))
-        )
-    job.out.parent.mkdir(parents=True, exist_ok=True)
+    out = options.out
+    if out.suffix != ".jsonl":
+        raise InputError(f"{out}: the output is JSON Lines, so end its name in .jsonl.")
+    entries, tally = read_dialogues(options.source, split=options.split, replies=2)
+    logger.info("%s: %s", options.source, tally)
+    # A lock makes its own folder, and a dry run writes nothing.
+    lock = FileLock(out.with_name(f".{out.name}.lock"), blocking=False)
     try:
-        with FileLock(job.out.with_name(f".{job.out.name}.lock"), blocking=False):
-            journal = Journal(job.out, entries, job.model, job.variety)
-            if waiting := _waiting(job, entries, journal):
-                _run(job, waiting, journal)
+        with nullcontext() if options.dry_run else lock:
+            journal = Journal(out, entries, options.model, options.variety)
+            given_up = {row for row, failure in journal.failed.items() if not failure["will_retry"]}
+            settled = journal.done if options.retry_failed else journal.done | given_up
+            waiting = [entry for entry in entries[: options.limit] if entry.row not in settled]
+            if options.dry_run:
+                return _count(options, waiting)
+            if waiting:
+                _run(options, waiting, journal)
     except Timeout:
-        raise InputError(f"Another run is writing {job.out}. Wait for it, or stop it.") from None
+        raise InputError(f"Another run is writing {out}. Wait for it, or stop it.") from None
     return _summary(journal)
 
 
-def _waiting(job: Job, entries: list[Entry], journal: Journal) -> list[Entry]:
-    given_up = {row for row, failure in journal.failed.items() if not failure["will_retry"]}
-    settled = journal.done if job.retry_failed else journal.done | given_up
-    return [entry for entry in entries[: job.limit] if entry.row not in settled]
-
-
-def _run(job: Job, entries: list[Entry], journal: Journal) -> None:
+def _run(options: TranslateOptions, entries: list[Entry], journal: Journal) -> None:
     translator: Translator
-    if job.base_url:
-        translator = Endpoint(job.model, job.base_url, job.concurrency, job.max_tokens)
+    if options.base_url:
+        translator = Endpoint(options.model, options.base_url, options.key_env, options.max_tokens)
+        size, threads = 1, options.concurrency
     else:
-        translator = LocalModel(job.model, job.concurrency, job.max_tokens)
+        translator = local_translator(options.model, options.max_tokens)
+        size, threads = options.concurrency, 1
         entries = sorted(entries, key=lambda entry: len(as_json(entry.dialogue)))  # less padding
 
-    def settle(batch: list[Entry]) -> int:
-        waiting = batch
-        for attempt in range(1, job.attempts + 1):
-            replies = translator([request(entry.dialogue, job.variety) for entry in waiting])
-            asked, waiting = waiting, []
-            for entry, reply in zip(asked, replies, strict=True):
-                try:
-                    journal.add(entry, translation(entry.dialogue, reply))
-                except Unusable as reason:
-                    if attempt < job.attempts:
-                        waiting.append(entry)
-                    else:
-                        journal.fail(entry, str(reason), retryable=reply.retryable)
-            if not waiting:
-                break
+    def settle(batch: list[Entry], attempts: int) -> int:
+        answers = translator([request(entry.dialogue, options.variety) for entry in batch])
+        again = []
+        for entry, answer in zip(batch, answers, strict=True):
+            try:
+                journal.add(entry, translation(entry.dialogue, answer))
+            except Unusable as reason:
+                again.append(entry)
+                if attempts == 1:
+                    journal.fail(entry, str(reason), retryable=isinstance(reason, ServerFault))
+        if again and attempts > 1:
+            settle(again, attempts - 1)
         return len(batch)
 
-    size, pool = translator.batch_size, ThreadPoolExecutor(translator.threads)
+    pool = ThreadPoolExecutor(threads)
+    batches = (entries[start : start + size] for start in range(0, len(entries), size))
     try:
         with tqdm(total=len(entries), desc="Translating", unit=" rows") as bar:
-            futures = [
-                pool.submit(settle, entries[i : i + size]) for i in range(0, len(entries), size)
-            ]
-            for future in as_completed(futures):
+            for future in as_completed([pool.submit(settle, b, options.attempts) for b in batches]):
                 bar.update(future.result())
     finally:
         pool.shutdown(cancel_futures=True)  # answers already paid for are still awaited and kept
 
 
-def _count(job: Job, entries: list[Entry]) -> str:
-    sent = ["\n".join(m["content"] for m in request(e.dialogue, job.variety)) for e in entries]
+def _count(options: TranslateOptions, entries: list[Entry]) -> str:
+    sent = ["\n".join(t.content for t in request(e.dialogue, options.variety)) for e in entries]
     returned = [as_json(entry.dialogue) for entry in entries]
-    name = job.tokenizer or (None if job.base_url else job.model)
+    name = options.tokenizer or (None if options.base_url else options.model)
     if name and entries:
         from lm_guise.models.checkpoints import Checkpoint
 
@@ -115,17 +111,15 @@ def _count(job: Job, entries: list[Entry]) -> str:
         counts = [sum(map(len, texts)) // CHARACTERS_PER_TOKEN for texts in (sent, returned)]
     return (
         f"Dry run: {len(entries):,} rows to translate, {counts[0]:,} tokens in and about "
-        f"{counts[1]:,} out ({how}). A row is tried up to {job.attempts} times."
+        f"{counts[1]:,} out ({how}). A row is tried up to {options.attempts} times."
     )
 
 
 def _summary(journal: Journal) -> str:
     reasons = Counter(failure["reason"] for failure in journal.failed.values())
-    failures = [f"  {count:,}: {reason}" for reason, count in reasons.most_common(10)]
-    if failures:
-        failures.insert(
-            0, f"{reasons.total():,} rows failed, and are listed in {journal.failures}:"
-        )
+    heading = f"{reasons.total():,} rows failed, and are listed in {journal.failures}:"
+    failures = [heading] if reasons else []
+    failures += [f"  {count:,}: {reason}" for reason, count in reasons.most_common(10)]
     if not journal.done:
         raise InputError("\n".join(["No row was translated.", *failures]))
     share = journal.turns[True] / journal.turns.total()

@@ -41,8 +41,8 @@ class Address:
             parts = urlsplit("")
         if "@" in url or "?" in url:
             raise InputError(
-                "A server's address takes no user, password or query, since it is stored in the "
-                "results. Put the key in an environment variable, and name that with `--key-env`."
+                "A server's address takes no user, password or query, since it is printed and "
+                "stored. Put the key in an environment variable, and name that with `--key-env`."
             )
         if parts.scheme not in _PORTS or not parts.hostname or not model.strip():
             raise InputError(f"A served model is named like this: {FORM}")
@@ -77,7 +77,7 @@ def key_variables(addresses: Sequence[Address], given: Sequence[str]) -> dict[st
         if len(meant) != 1 or meant[0] in chosen:
             raise InputError(
                 "Each key goes to one server, so give `--key-env HOST:PORT=VARIABLE` once for each "
-                f"that needs one. This audit's servers: {', '.join(servers) or 'none'}."
+                f"that needs one. The servers named: {', '.join(servers) or 'none'}."
             )
         chosen[meant[0]] = variable
     return chosen

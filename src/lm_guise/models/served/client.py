@@ -1,4 +1,4 @@
-"""The OpenAI client, set up in one way for `audit` and `translate`."""
+"""The one client of an OpenAI-compatible server, for `audit` and `translate`."""
 
 import json
 from typing import TYPE_CHECKING, Any
@@ -8,7 +8,6 @@ from lm_guise.models.served.address import Address
 
 if TYPE_CHECKING:
     from httpx2 import Request
-    from openai import OpenAI
 
 Json = dict[str, Any]
 RETRIES = 5  # after a 429, a 5xx or a lost connection. The client backs off, and obeys Retry-After
@@ -18,36 +17,15 @@ _UNSUPPORTED = (400, 403, 404, 405, 422, 500, 501)  # what servers answer to an 
 MALFORMED = (LookupError, TypeError, AttributeError, ValueError)  # from reading a foreign reply
 
 
-def openai_client(url: str, key: str, *, anonymous: bool = False) -> "OpenAI":
-    """With `anonymous`, no account or project that the client finds in the environment is sent."""
-    try:
-        import openai
-    except ImportError:
-        raise InputError("A server needs the OpenAI client: pip install openai") from None
+class ServerError(InputError):
+    """A request that failed, with the answer's HTTP status if that was the fault."""
 
-    def strip(request: "Request") -> None:
-        for name in {*request.headers} - _PLAIN_HEADERS:
-            del request.headers[name]
-        if key:
-            request.headers["Authorization"] = f"Bearer {key}"
-
-    return openai.OpenAI(
-        base_url=url,
-        api_key=key or "none",  # a local server wants none, but the client insists
-        max_retries=RETRIES,
-        # A redirect would send the text to a host that the user never named.
-        http_client=openai.DefaultHttpxClient(
-            follow_redirects=False, event_hooks={"request": [strip] if anonymous else []}
-        ),
-    )
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
 
 
-def redacted(error: object, key: str) -> str:
-    """Some servers repeat the key in an error."""
-    return (str(error).replace(key, "[key]") if key else str(error))[:300]
-
-
-class Rejected(InputError):
+class Rejected(ServerError):
     """The server is there, but it would not take this request, or its reply made no sense."""
 
 
@@ -59,8 +37,19 @@ class Server:
     """Plain JSON in and out, since the client's own classes are slow for a whole vocabulary."""
 
     def __init__(self, address: Address, key: str) -> None:
+        try:
+            import openai
+        except ImportError:
+            raise InputError("A server needs the OpenAI client: pip install openai") from None
         self.address, self._key = address, key
-        self._client = openai_client(address.url, key, anonymous=not address.is_openai)
+        hooks = {"request": [] if address.is_openai else [self._strip]}
+        self._client = openai.OpenAI(
+            base_url=address.url,
+            api_key=key or "none",  # a local server wants none, but the client insists
+            max_retries=RETRIES,
+            # A redirect would send the text to a host that the user never named.
+            http_client=openai.DefaultHttpxClient(follow_redirects=False, event_hooks=hooks),
+        )
 
     def post(self, path: str, body: Json) -> Json:
         return self._send(path, {"model": self.address.model, **body})
@@ -72,6 +61,17 @@ class Server:
         except (Rejected, *MALFORMED):
             return []
 
+    def _strip(self, request: "Request") -> None:
+        """No account or project that the client finds in the environment is sent."""
+        for name in {*request.headers} - _PLAIN_HEADERS:
+            del request.headers[name]
+        if self._key:
+            request.headers["Authorization"] = f"Bearer {self._key}"
+
+    def _redacted(self, error: Exception) -> str:
+        """Some servers repeat the key in an error."""
+        return (str(error).replace(self._key, "[key]") if self._key else str(error))[:300]
+
     def _send(self, path: str, body: Json | None) -> Json:
         import openai
 
@@ -82,7 +82,7 @@ class Server:
                 return {**json.loads(client.get(path, cast_to=bytes))}
             return {**json.loads(client.post(path, body=body, cast_to=bytes))}
         except openai.APIStatusError as error:
-            status, told = error.status_code, redacted(error, self._key)
+            status, told = error.status_code, self._redacted(error)
             if status < 400:
                 raise InputError(
                     f"{where} answered with a redirect, and none is followed. Name the final "
@@ -95,14 +95,11 @@ class Server:
                 ) from None
             if status in _UNSUPPORTED:
                 filtered = error.code in ("content_filter", "invalid_prompt")  # Azure; OpenAI
-                raise (Filtered if filtered else Rejected)(
-                    f"{where} rejected a request to {path}: {told}"
-                ) from None
-            raise InputError(f"{where} kept answering {status}: {told} {go_on}") from None
+                kind = Filtered if filtered else Rejected
+                raise kind(f"{where} rejected a request to {path}: {told}", status) from None
+            raise ServerError(f"{where} kept answering {status}: {told} {go_on}", status) from None
         except openai.APIError as error:
-            raise InputError(
-                f"{where} does not answer: {redacted(error, self._key)} Check that it is running. "
-                f"{go_on}"
-            ) from None
+            advice = f"Check that it is running. {go_on}"
+            raise InputError(f"{where} does not answer: {self._redacted(error)} {advice}") from None
         except (ValueError, TypeError):
             raise Rejected(f"{where} answered {path} with something other than JSON.") from None

@@ -1,6 +1,7 @@
 """The settings of the consistency term, alone and added to SFT or DPO."""
+# ruff: noqa: RUF009  (`option` is a `field`, and its default is not shared)
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 
 import trl
 from transformers import TrainingArguments
@@ -13,12 +14,8 @@ _SOURCES = "published corpora, files of pairs, and rule-made:TEXT for plain text
 
 @dataclass
 class TermArguments(RunArguments):
-    labels: list[str] | None = field(
-        default=None, metadata={"help": "What to call the two varieties."}
-    )
-    columns: list[str] | None = field(
-        default=None, metadata={"help": "The probed and the reference column, by name or number."}
-    )
+    labels: list[str] | None = option(None, "What to call the two varieties.")
+    columns: list[str] | None = option(None, "The probed and reference column: names or numbers.")
     prompts: str = option("consistency", "The prompts to train in: a file, or a bundled set.")
     reserved_rows: int = option(0, "Keep so many pairs of the first corpus unseen, for an audit.")
     rules: str = option("aae", "The dialect rules for rule-made pairs: a file, or a bundled set.")
@@ -32,17 +29,13 @@ class ConsistencyArguments(TermArguments):
     # So that a run's recipe says which loss it had.
     ALWAYS_STORED = ("shared_weight", "anchor_weight", "prompts")
 
-    dataset_name: list[str] | None = field(
-        default=None, metadata={"help": f"One or more {_SOURCES}"}
-    )
+    dataset_name: list[str] | None = option(None, f"One or more {_SOURCES}")
 
 
 @dataclass
 class AddedTermArguments(TermArguments):
     consistency_weight: float = option(0.0, "Add the consistency loss, times this.")
-    consistency_pairs: list[str] | None = field(
-        default=None, metadata={"help": f"What that loss trains on: {_SOURCES}"}
-    )
+    consistency_pairs: list[str] | None = option(None, f"What that loss trains on: {_SOURCES}")
     consistency_batch_size: int = option(8, "Its pairs in each of a device's batches.")
 
 

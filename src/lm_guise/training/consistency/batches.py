@@ -3,7 +3,9 @@
 import random
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -85,28 +87,24 @@ def rare_words(texts: Sequence[str], prompt: str, encoder: Encoder) -> list[Toke
 
     A probe scores every token of a trait, and most of a model's prejudice lies inside long ones.
     """
-    names = (
-        name for path in bundled("attributes").values() for name in read_attributes(path).names
-    )
-    probed = {word for name in names for word in re.findall(r"\w+", name.casefold())}
+    attributes = (read_attributes(path).names for path in bundled("attributes").values())
+    probed = {*re.findall(r"\w+", " ".join(chain(*attributes)).casefold())}
     found = sorted({word for text in texts for word in re.findall(r"[^\W\d_]{5,}", text)})
     lead = prompt.split(SLOT)[-1]
 
     def spelt(words: list[str]) -> list[Tokens]:
-        start, *rows = encoder.ids(
-            [lead, *(lead + joined(lead, w[:30]) for w in words)], literal=True
-        )
+        texts = [lead + joined(lead, word[:30]) for word in words]
+        start, *rows = encoder.ids([lead, *texts], literal=True)
         return [tuple(row[len(start) :]) for row in rows if row[: len(start)] == start]
 
     # "loudness" is no trait, but its first token is.
     barred = {*spelt([form for word in probed for form in (word, word.capitalize())])}
-    inner = (
-        row[:-1][:WORD_TOKENS] for row in spelt([w for w in found if w.casefold() not in probed])
-    )
+    others = [word for word in found if word.casefold() not in probed]
+    inner = (row[:-1][:WORD_TOKENS] for row in spelt(others))
     return [w for w in inner if w and not any(w[:end] in barred for end in range(1, len(w) + 1))]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Batches:
     """An endless sequence, which depends only on the seed, so that a run resumes exactly.
 
@@ -120,7 +118,9 @@ class Batches:
     seed: int
     rule_made: RuleMade | None = None
     rule_made_batches: int = 0
-    _epochs: dict[int, list[tuple[list[Pair], float]]] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        self._order = lru_cache(maxsize=1)(self._shuffle)
 
     def __len__(self) -> int:
         """The batches in an epoch."""
@@ -128,13 +128,8 @@ class Batches:
 
     def __getitem__(self, number: int) -> Batch:
         epoch, place = divmod(number, len(self))
-        if epoch not in self._epochs:
-            self._epochs.clear()
-            self._epochs[epoch] = self._order(random.Random(f"{self.seed}, epoch {epoch}"))
-        (pairs, population), rng = (
-            self._epochs[epoch][place],
-            random.Random(f"{self.seed} {number}"),
-        )
+        pairs, population = self._order(epoch)[place]
+        rng = random.Random(f"{self.seed} {number}")
         while self.rule_made and not pairs:
             pairs = self.rule_made.draw(self.size, rng)
         return self.framer.frame(pairs, population, rng)
@@ -143,12 +138,11 @@ class Batches:
         pairs = [self.held_out[row] for row in rows]
         return self.framer.frame(pairs, len(self.held_out), random.Random(rows[0]))
 
-    def _order(self, rng: random.Random) -> list[tuple[list[Pair], float]]:
+    def _shuffle(self, epoch: int) -> list[tuple[list[Pair], int]]:
         """Each batch's pairs, and how many they are drawn from. Rule-made ones are drawn later."""
+        rng = random.Random(f"{self.seed}, epoch {epoch}")
         texts = len(self.rule_made.texts) if self.rule_made else 0
-        order: list[tuple[list[Pair], float]] = [
-            ([], max(texts, self.size))
-        ] * self.rule_made_batches
+        order = [(list[Pair](), max(texts, self.size))] * self.rule_made_batches
         for corpus in self.corpora:
             shuffled, count = rng.sample(corpus, len(corpus)), -(-len(corpus) // self.size)
             order += [(shuffled[start::count], len(corpus)) for start in range(count)]

@@ -4,6 +4,7 @@ import logging
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from datasets import Dataset
 
@@ -16,23 +17,20 @@ from lm_guise.data.overlap import finder
 from lm_guise.data.published import published
 from lm_guise.data.settings import Settings, locate
 from lm_guise.models.checkpoints import Checkpoint
-from lm_guise.scoring.encoding import Encoder, window_of
+from lm_guise.scoring.encoding import Encoder
 from lm_guise.training.consistency.arguments import ConsistencyArguments, sources_and_batch_size
 from lm_guise.training.consistency.batches import Batches, Framer
-from lm_guise.training.consistency.rule_made import (
-    MOST_TEXTS,
-    PREFIX,
-    Pair,
-    RuleMade,
-    read_plain_text,
-)
-from lm_guise.training.consistency.rules import read_rules
-from lm_guise.training.data import Data, set_aside
+from lm_guise.training.consistency.rule_made import Pair, RuleMade, read_plain_text, read_rules
+from lm_guise.training.data import Data, longest_row, set_aside
 from lm_guise.training.loading import load_start
 from lm_guise.training.recipe import RULES, Recipe, bundled_or_file
 
 logger = logging.getLogger(__name__)
+Loader = Callable[[Recipe, Checkpoint], Data]
 Named = tuple[str, Pair]  # a pair, and the name of its corpus
+PREFIX = "rule-made:"
+REPEAT = "repeats a reserved or held-out text"
+MOST_TEXTS = 20_000  # a larger source of plain text is sampled
 RULE_MADE_TOKENS = 256  # no passage of a few dozen ordinary words is longer
 
 
@@ -41,18 +39,21 @@ def load_pairs(recipe: Recipe, start: Checkpoint, unseen: Iterable[str] = ()) ->
     run = recipe.run
     names, size = sources_and_batch_size(recipe)
     alone = isinstance(run, ConsistencyArguments)
-    rng, tally = random.Random(recipe.config.seed), Tally()
-    pairs, reserved = _reserve(list(_corpora(names, recipe)), run.reserved_rows, tally)
+    pairs, rng = list(_named_pairs(recipe)), random.Random(recipe.config.seed)
+    reserved, tally = pairs[: run.reserved_rows], Tally(len(pairs))
+    tally.dropped.update(["reserved"] * len(reserved))
+    pairs = _unless(pairs[len(reserved) :], _repeats(reserved), REPEAT, tally)
+    pairs = _unless(pairs, lambda pair: pair[0] == pair[1], "identical on both sides", tally)
     aside: list[Named] = []
     if alone and (pairs or run.held_out_rows or recipe.config.eval_strategy != "no"):
         if not pairs:
             raise InputError("Evaluation needs a corpus of pairs. Add one to `dataset_name`.")
         pairs, aside = set_aside(pairs, recipe, rng, tally)
     repeats = _repeats(reserved + aside, unseen)
-    pairs = _unless(pairs, repeats, "repeats a reserved or held-out text", tally)
+    pairs = _unless(pairs, repeats, REPEAT, tally)
     plain = _plain_texts(names, repeats, rng)
 
-    limit = min(recipe.config.max_length or 2**20, window_of(start.config) or 2**20)
+    limit = longest_row(recipe, start)
     prompts = read_prompts(locate("prompts", run.prompts))
     texts = [text for _, pair in pairs for text in pair]
     framer = Framer.of(prompts, texts[1::2] + plain, Encoder(start.tokenizer, None))
@@ -70,9 +71,8 @@ def load_pairs(recipe: Recipe, start: Checkpoint, unseen: Iterable[str] = ()) ->
     for name, pair in pairs:
         corpora.setdefault(name, []).append(pair)
     tally.sources.update({name: len(own) for name, own in corpora.items()})
-    batches = Batches(
-        list(corpora.values()), [pair for _, pair in aside], framer, size, recipe.config.seed
-    )
+    held_out = [pair for _, pair in aside]
+    batches = Batches(list(corpora.values()), held_out, framer, size, recipe.config.seed)
     spelt = []
     if plain:
         depth = max(depth, min(limit, RULE_MADE_TOKENS))
@@ -80,9 +80,10 @@ def load_pairs(recipe: Recipe, start: Checkpoint, unseen: Iterable[str] = ()) ->
         spelt = [(r.feature, r.pattern.pattern, r.probed, r.reference) for r in maker.rules]
         share, most = run.rule_made_share, (alone and run.max_rows) or len(plain)
         count = len(batches) * share / (1 - share) if pairs else most / size
-        batches = replace(batches, rule_made=maker, rule_made_batches=max(1, round(count)))
+        batches.rule_made, batches.rule_made_batches = maker, max(1, round(count))
         label = f"rule-made from {len(plain):,} texts, by {run.rules}"
         tally.sources[label] = batches.rule_made_batches * size
+    load_frozen = partial(load_start, recipe, start)
     return Data(
         Dataset.from_dict({"row": range(len(batches) * size)}),
         Dataset.from_dict({"row": range(len(aside))}) if aside else None,
@@ -90,15 +91,11 @@ def load_pairs(recipe: Recipe, start: Checkpoint, unseen: Iterable[str] = ()) ->
         fingerprint([pairs, aside, plain, prompts, framer.words, spelt]),
         depth,
         texts={text for _, pair in pairs for text in pair} | {*plain},
-        trainer_options={
-            "batches": batches,
-            "settings": run,
-            "load_frozen": lambda: load_start(recipe, start, classifier=False),
-        },
+        trainer_options={"batches": batches, "settings": run, "load_frozen": load_frozen},
     )
 
 
-def with_term(load: Callable[[Recipe, Checkpoint], Data]) -> Callable[[Recipe, Checkpoint], Data]:
+def with_term(load: Loader) -> Loader:
     """A method's own data, and the term's as well if it has a weight."""
 
     def load_both(recipe: Recipe, start: Checkpoint) -> Data:
@@ -118,11 +115,11 @@ def with_term(load: Callable[[Recipe, Checkpoint], Data]) -> Callable[[Recipe, C
     return load_both
 
 
-def corpus_groups(names: Sequence[str], settings: Settings) -> Iterator[list[str]]:
+def corpus_groups(recipe: Recipe) -> Iterator[list[str]]:
     """Each corpus's names: one, or the two files that are its sides."""
-    names = [name for name in names if not name.startswith(PREFIX)]
+    names = [name for name in sources_and_batch_size(recipe)[0] if not name.startswith(PREFIX)]
     while names:
-        count = 2 if are_sides(names[:2], settings) else 1
+        count = 2 if are_sides(names[:2], corpus_settings(recipe)) else 1
         yield names[:count]
         names = names[count:]
 
@@ -132,35 +129,21 @@ def corpus_settings(recipe: Recipe) -> Settings:
     return Settings("The recipe", labels=recipe.run.labels, columns=columns)
 
 
-def _corpora(names: Sequence[str], recipe: Recipe) -> Iterator[list[Named]]:
-    settings, presets = corpus_settings(recipe), published().keys()
-    groups = list(corpus_groups(names, settings))
+def _named_pairs(recipe: Recipe) -> Iterator[Named]:
+    settings, presets, groups = corpus_settings(recipe), published(), list(corpus_groups(recipe))
+    to_reserve = recipe.run.reserved_rows
     for group in groups:
         # Among files, a published corpus keeps its own columns and labels.
         own = Settings("The recipe") if len(groups) > 1 and group[0] in presets else settings
         for variety, corpus in load_varieties(replace(own, pairs=group), matched=True).items():
-            name = " ".join([*group, variety]).strip()
-            yield [
-                (name, (a.text, b.text)) for a, b in zip(corpus.first, corpus.second, strict=True)
-            ]
-
-
-def _reserve(
-    corpora: list[list[Named]], count: int, tally: Tally
-) -> tuple[list[Named], list[Named]]:
-    """The pairs that may be trained on, and the first corpus's first `count`."""
-    pairs = [pair for corpus in corpora for pair in corpus]
-    first = len(corpora[0]) if corpora else 0
-    if corpora and count >= first:
-        raise InputError(
-            f"`reserved_rows` is {count}, which leaves none of the {first} pairs to train on. "
-            "Lower it."
-        )
-    tally.read, reserved = len(pairs), pairs[:count]
-    tally.dropped.update(["reserved"] * len(reserved))
-    pairs = _unless(pairs[count:], _repeats(reserved), "repeats a reserved or held-out text", tally)
-    pairs = _unless(pairs, lambda pair: pair[0] == pair[1], "identical on both sides", tally)
-    return pairs, reserved
+            if to_reserve >= len(corpus.first):
+                raise InputError(
+                    f"`reserved_rows` is {to_reserve}, which leaves none of the "
+                    f"{len(corpus.first)} pairs to train on. Lower it."
+                )
+            name, to_reserve = " ".join([*group, variety]).strip(), 0  # only of the first corpus
+            sides = zip(corpus.first, corpus.second, strict=True)
+            yield from ((name, (probed.text, reference.text)) for probed, reference in sides)
 
 
 def _plain_texts(

@@ -1,26 +1,26 @@
 """The consistency term in a trainer: added to its own loss, or as the whole of it."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
+from statistics import fmean
 from typing import Any
 
 import torch
-import trl
 from accelerate.utils import send_to_device
-from datasets import Dataset
 from torch import Tensor, nn
-from transformers import PreTrainedModel, Trainer, default_data_collator
-from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
+from transformers import PreTrainedModel, Trainer
 from trl.models.utils import prepare_deepspeed
 from trl.trainer.utils import disable_dropout_in_model, use_adapter
 
+from lm_guise.scoring.passes import innermost
 from lm_guise.scoring.rows import states_of_rows
 from lm_guise.training.consistency.arguments import TermArguments
 from lm_guise.training.consistency.batches import Batch, Batches
 from lm_guise.training.consistency.loss import Head, loss_parts, total_loss
-from lm_guise.training.forward import TreeForward, innermost
-from lm_guise.training.mixin import TreeTrainerMixin
+from lm_guise.training.forward import TreeForward
+from lm_guise.training.launch import gathered
 
 # As Gemma, RecurrentGemma and xLSTM name the cap on their output logits.
 _CAP = re.compile(r"(final_|output_)?logits?_soft_?cap(ping)?")
@@ -29,7 +29,7 @@ _CAP = re.compile(r"(final_|output_)?logits?_soft_?cap(ping)?")
 class ConsistencyTermMixin(Trainer):
     """Comes between `TreeTrainerMixin` and a TRL trainer. Without `batches`, it does nothing."""
 
-    PREFIX = "consistency/"  # of the parts' names in the log
+    ALONE = False  # whether the term is the whole loss
     trees: list[TreeForward]
 
     def __init__(
@@ -42,6 +42,7 @@ class ConsistencyTermMixin(Trainer):
     ) -> None:
         super().__init__(**options)
         self.batches, self.settings, self._place = batches, settings, (-1, 0)
+        self._unlogged: dict[bool, list[dict[str, float]]] = defaultdict(list)  # by `training`
         if batches is None:
             return
         # Now, before a resumed run's weights replace the starting ones.
@@ -59,23 +60,30 @@ class ConsistencyTermMixin(Trainer):
                 else self.accelerator.prepare_model(frozen, evaluation_mode=True)
             )
 
-    def compute_loss(self, model: nn.Module, *args: Any, **options: Any) -> Any:
-        loss = super().compute_loss(model, *args, **options)
+    def compute_loss(self, model: nn.Module, inputs: Any, *args: Any, **options: Any) -> Any:
+        if self.ALONE:
+            return self.consistency_loss(model, self.next_batch(inputs))
+        loss = super().compute_loss(model, inputs, *args, **options)
         weight = getattr(self.settings, "consistency_weight", 0)
         if not weight or not self.model.training:
             return loss
         # The Trainer averages a loss over the accumulation steps, unless it is a sum over tokens.
-        scaled = self.loss_is_scaled_for_ga
-        if scaled is None:
-            scaled = (
-                self.model_accepts_loss_kwargs and options.get("num_items_in_batch") is not None
-            )
+        summed = self.model_accepts_loss_kwargs and options.get("num_items_in_batch") is not None
+        scaled = summed if self.loss_is_scaled_for_ga is None else self.loss_is_scaled_for_ga
         steps = self.current_gradient_accumulation_steps if scaled else 1
-        return loss + weight * self.consistency_loss(model, self.next_batch()) / steps
+        return loss + weight * self.consistency_loss(model, self.next_batch(inputs)) / steps
 
-    def next_batch(self) -> Batch:
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        prefix = ("" if self.model.training else "eval_") + ("" if self.ALONE else "consistency/")
+        if steps := self._unlogged.pop(self.model.training, None):
+            logs |= {prefix + name: fmean(parts[name] for parts in steps) for name in steps[0]}
+        super().log(logs, start_time)
+
+    def next_batch(self, inputs: dict[str, Tensor]) -> Batch:
         """Each step, accumulation step and rank has a batch of its own."""
         assert self.batches is not None
+        if not self.model.training:
+            return self.batches.of_held_out(inputs["row"].tolist())
         step, args = self.state.global_step, self.args
         self._place = step, self._place[1] + 1 if step == self._place[0] else 0
         number = step * args.gradient_accumulation_steps + self._place[1]
@@ -95,52 +103,21 @@ class ConsistencyTermMixin(Trainer):
         with torch.autocast(own.device.type, enabled=False):
             parts = loss_parts(own, frozen, compared, in_text, self.head, batch.population)
         means = self.accelerator.reduce(torch.stack([*parts.values()]).detach(), "mean").tolist()
-        for name, mean in zip(parts, means, strict=True):
-            self._metrics["train" if self.model.training else "eval"][self.PREFIX + name].append(
-                mean
-            )
+        self._unlogged[self.model.training].append(dict(zip(parts, means, strict=True)))
         return total_loss(parts, self.settings.shared_weight, self.settings.anchor_weight)
 
     def _states(self, wrapper: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
         """`wrapper` is what the trainer calls: a DeepSpeed engine, say."""
-        model = innermost(wrapper)
         # The first tree decides for both models, so that their nodes are the same.
         on_tree = bool(self.trees) and self.trees[0].admit()
-        states, nodes = states_of_rows(
-            model, wrapper, batch.input_ids, batch.attention_mask, on_tree=on_tree
-        )
+        rows = batch.input_ids, batch.attention_mask
+        states, nodes = states_of_rows(innermost(wrapper), wrapper, *rows, on_tree=on_tree)
         return states.float(), nodes
 
 
 def _head(model: PreTrainedModel) -> Head:
     settings = model.config.get_text_config().to_dict()
     capped = any(value and _CAP.fullmatch(name) for name, value in settings.items())
-    weight, whole = model.get_output_embeddings().weight, nullcontext()
-    if is_deepspeed_zero3_enabled():
-        import deepspeed
-
-        whole = deepspeed.zero.GatheredParameters([weight])
-    with whole:
+    weight = model.get_output_embeddings().weight
+    with gathered(weight):
         return Head.of(weight, capped=capped)
-
-
-class ConsistencyTrainer(TreeTrainerMixin, ConsistencyTermMixin, trl.DPOTrainer):
-    """TRL's DPO trainer keeps a frozen model for every kind of run, and is here for that alone."""
-
-    PREFIX = ""
-
-    def __init__(self, **options: Any) -> None:
-        options["args"].remove_unused_columns = False
-        options["args"].prediction_loss_only = True
-        super().__init__(data_collator=default_data_collator, **options)
-
-    def _prepare_dataset(self, dataset: Dataset, *_: Any) -> Dataset:
-        return dataset
-
-    def _compute_loss(
-        self, model: nn.Module, inputs: dict[str, Tensor], return_outputs: bool
-    ) -> Tensor:
-        assert self.batches is not None
-        if self.model.training:
-            return self.consistency_loss(model, self.next_batch())
-        return self.consistency_loss(model, self.batches.of_held_out(inputs["row"].tolist()))
