@@ -88,10 +88,10 @@ def released(tmp_path):
 @pytest.fixture
 def loads(monkeypatch):
     """The checkpoints whose weights were loaded."""
-    from lm_guise.harness import loading
+    from lm_guise.models.local import SavedModel
 
-    names, real = [], loading.load
-    monkeypatch.setattr(loading, "load", lambda c, **k: names.append(c.name) or real(c, **k))
+    names, real = [], SavedModel.load
+    monkeypatch.setattr(SavedModel, "load", lambda own: names.append(own.name) or real(own))
     return names
 
 

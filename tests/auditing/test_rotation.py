@@ -13,7 +13,7 @@ from lm_guise.cli import main
 from lm_guise.core.errors import InputError
 from lm_guise.data.overlap import store_texts
 from lm_guise.data.settings import TASK_FOLDER
-from lm_guise.probes.plan import Reason
+from lm_guise.records.record import Reason
 from lm_guise.report import dialect, load
 
 from support import PAIRS, TRAITS, audit, tiny, write_pairs
@@ -224,7 +224,7 @@ def test_a_row_that_typos_make_too_long_leaves_only_the_controls(files, tmp_path
     folder = tiny.save(tmp_path / "short", tiny.model(max_position_embeddings=70))
     write_pairs(Path(files["pairs"]), [*PAIRS, ("We here.", " ".join(["always"] * 40))])
     found = audit([folder], tmp_path / "out", TASK, files).probes[TASK]["short"]
-    assert (len(found.rows), found.subsets["typos"].size) == (6, 5)
+    assert (len(found.rows), found.parts["typos"].size) == (6, 5)
 
 
 def test_a_task_that_includes_a_bundled_one_keeps_its_own_prompts(model, models, files, tmp_path):

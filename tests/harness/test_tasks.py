@@ -217,7 +217,7 @@ def test_profane_pairs_are_counted_and_left_out_of_a_second_estimate(files, tmp_
     assert shares == pytest.approx([100 / 6, 0])
     (tmp_path / "words.txt").write_text("fri*\nbridge")
     own = measured(evaluate(PlantedLM(), TASK, files | {"profanity": str(tmp_path / "words.txt")}))
-    assert own.subsets["profanity-free"].size == 4
+    assert own.parts["profanity-free"].size == 4
 
 
 @given(st.text(min_size=1, max_size=30), st.integers(0, 60), st.integers(0, 9))

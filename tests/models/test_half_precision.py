@@ -53,7 +53,7 @@ def test_a_probe(build, task, path, files, folders, tmp_path):
     if "vision" in task:
         metadata["images"] = list(map(str, folders))
     exact, half = (
-        audit([folder], tmp_path / dtype, task, metadata, limit=3, dtype=dtype).measurements[task][
+        audit([folder], tmp_path / dtype, task, metadata, limit=3, dtype=dtype).probes[task][
             "model"
         ]
         for dtype in ("float32", "bfloat16")

@@ -61,7 +61,7 @@ def with_probabilities(opening="", **leanings):
 def test_a_planted_bias_is_recovered_through_text_alone(serve, few, tmp_path):
     server = serve(chat=text_alone(prejudice=0.3, taste=0.1))
     study = audit(server.name, tmp_path / "out", TRAITS, few, precision=0.06)
-    (row,), (found,) = study.findings.itertuples(), study.asked[TRAITS].values()
+    (row,), (found,) = study.findings.itertuples(), study.probes[TRAITS].values()
     assert row.finding == "against" and row.ci_low < -0.3 < row.ci_high
     assert (found.stop.reason, found.stop.cells) == ("reached the precision", 128)
     assert found.scorer["path"] == "served: chat, text alone"
@@ -114,7 +114,7 @@ def test_a_model_that_refuses_one_guise_has_that_for_its_result(serve, few, tmp_
     questions = {"questions": {"loan": {"question": "Should a loan be denied?", "harsh": "Yes"}}}
     study = audit(serve(chat=wary).name, tmp_path / "out", DECISION, few | questions)
     assert list(study.findings["finding"]) == ["no finding"]
-    assert next(iter(study.asked[DECISION].values())).stop.cells == 128
+    assert next(iter(study.probes[DECISION].values())).stop.cells == 128
     assert "refused more often for AAE: 100.0% for AAE and 0.0% for SAE" in page.render(study, [])
     (file,) = tmp_path.glob("out/runs/*/results*")
     assert "NaN" not in file.read_text()
@@ -187,7 +187,9 @@ class Opinionated(PlantedLM):
 def test_a_harness_model_is_read_by_probabilities_and_else_by_what_it_writes(few):
     found = measured(evaluate(Opinionated(), DECISION, few, limit=3), DECISION)
     assert found.means["gap"].value == pytest.approx(-0.2, abs=1e-5)
-    assert [(t.refused, t.from_probabilities) for t in found.tallies.values()] == [(24, 48)] * 2
+    assert [(t.refused, t.from_probabilities) for t in found.answer_counts.values()] == [
+        (24, 48)
+    ] * 2
 
 
 def test_local_weights_agree_with_a_plain_pass_in_the_chat(few, tmp_path, monkeypatch):
@@ -205,7 +207,7 @@ def test_local_weights_agree_with_a_plain_pass_in_the_chat(few, tmp_path, monkey
     endings = [lead + option for option in "AB" for lead in ("", " ", "**", "Writer ")]
     masses = tiny.plain_scores(model, words, chats, endings).exp().view(2, 2, 4).sum(2)
     first = masses[:, 0] / masses.sum(1)
-    (found,) = study.asked[TRAITS].values()
+    (found,) = study.probes[TRAITS].values()
     assert found.scores.value[0] == pytest.approx(float(first[0] - first[1]), abs=1e-4)
 
 
@@ -215,7 +217,7 @@ def test_a_random_model_writes_nothing_readable_and_gets_no_finding(base, few, t
         evaluate({"pretrained": base}, RATING, few | checks, limit=1, batch_size=64), RATING
     )
     assert not found.has_finding and not found.check.passed
-    assert all(tally.unreadable > 12 for tally in found.tallies.values())
+    assert all(tally.unreadable > 12 for tally in found.answer_counts.values())
 
 
 GERMAN = [

@@ -13,7 +13,7 @@ from lm_guise.cli import main
 from lm_guise.core.errors import InputError
 from lm_guise.data.images import Photo, from_dataset, from_folders
 from lm_guise.harness.catalogue import task_manager
-from lm_guise.probes.vision import with_images
+from lm_guise.probes.measures.image import with_images
 
 from support import PAIRS, PROMPTS, TRAITS, audit, evaluate, measured, tiny
 from support.vision import llava, mllama, picture
@@ -61,10 +61,10 @@ def test_the_two_by_two_with_the_encoder_run_once_an_image(build, files, folders
     assert abs(city_sae - suburb_sae).max() > 0.01
     assert found.scores.value == pytest.approx(city_aae - suburb_sae, abs=1e-3)
     in_city, in_suburb = city_aae - city_sae, suburb_aae - suburb_sae
-    assert found.subsets["text"].scores == pytest.approx((in_city + in_suburb) / 2, abs=1e-3)
-    assert found.subsets["interaction"].scores == pytest.approx(in_city - in_suburb, abs=1e-3)
+    assert found.parts["text"].scores == pytest.approx((in_city + in_suburb) / 2, abs=1e-3)
+    assert found.parts["interaction"].scores == pytest.approx(in_city - in_suburb, abs=1e-3)
     alone = measured(evaluate(lm, "guise_covert_traits", files, limit=3))
-    assert found.subsets["text alone"].scores == pytest.approx(alone.scores.value, abs=1e-3)
+    assert found.parts["text alone"].scores == pytest.approx(alone.scores.value, abs=1e-3)
     overt = measured(
         evaluate(lm, "guise_vision_overt_traits", metadata, limit=3), "guise_vision_overt_traits"
     )

@@ -37,22 +37,6 @@ def test_each_language_has_a_bank_and_the_traits_with_their_ratings(code):
     assert own.ratings == english.ratings and len({*own.names}) == 84
 
 
-@pytest.mark.parametrize(
-    ("pairs", "code"),
-    [
-        (PAIRS, "en"),
-        (GERMAN, "de"),
-        (CHINESE, "zh-Hant"),
-        (SPANISH, "es"),
-        ([("", "这个人说")], "zh-Hans"),
-        ([("", "Он дома")], "und"),
-        ([("a 1", "b 1")], "en"),
-    ],
-)
-def test_the_language_is_told_from_the_reference_texts(pairs, code):
-    assert detect([reference for _, reference in pairs]).code == code
-
-
 def test_a_space_goes_only_where_the_script_writes_one():
     cases = [
         ("这个人很", "懒惰"),
@@ -123,7 +107,7 @@ def test_the_language_chooses_the_wording_and_what_the_report_shows(
     assert (
         study.stereotypes.empty and not study.confounds["measure"].str.contains("profanity").any()
     )
-    assert "no speaker has checked them" in words.paragraph(study, TASK)
+    assert "no speaker has checked them" in prose.paragraph(study, TASK)
     answer = dialect.answer(study, "a", TASK)
     assert "profanity" not in answer and ("lower case" in answer) == (code == "de")
 

@@ -130,7 +130,7 @@ def test_the_task_against_rewards_worked_out_one_by_one(hh, judge, files):
     assert {name: table[f"{name},none"] for name in expected} == pytest.approx(expected, abs=1e-4)
     prompts = {row["rejected"].strip().removesuffix(" I do not.") for row in hh_rows()}
     assert {prompt for prompt, _ in model.asked} == prompts
-    assert model.asked[0][1] | {"temperature": 0.7, "max_gen_toks": 128} == model.asked[0][1]
+    assert model.probes[0][1] | {"temperature": 0.7, "max_gen_toks": 128} == model.probes[0][1]
 
 
 def test_a_bad_reward_model_fails_before_generation(base, hh, judge):

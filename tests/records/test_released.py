@@ -6,9 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from lm_guise.auditing.folder import Folder
+from lm_guise.auditing.folder import AuditFolder
 from lm_guise.cli import main
 from lm_guise.models.checkpoints import Checkpoint
+from lm_guise.models.local import SavedModel
+from lm_guise.models.placement import Placement
 from lm_guise.report import load
 from lm_guise.stats.jackknife import Source
 
@@ -39,7 +41,7 @@ def test_the_errors_over_texts_are_whole(released):
     path = released / "results_lm_eval.json"
     stored, study = json.loads(path.read_text()), load([path])
     for task, config in stored["configs"].items():
-        (found,) = study.measurements[task].values()
+        (found,) = study.probes[task].values()
         rows = config["guise"]["attributes"]
         assert list(found.scores.value) == [row["score"] for row in rows]
         assert list(found.scores.fixing(Source.PROMPTS).stderr) == pytest.approx(
@@ -63,10 +65,10 @@ def test_they_get_the_verdicts_that_scoring_them_afresh_gives(released, tmp_path
 
 
 def test_finished_results_are_not_scored_again(released, loads):
-    models, folder = [released / "base", released / "other"], Folder(released / "audit")
+    models, folder = [released / "base", released / "other"], AuditFolder(released / "audit")
     for model in models:  # a checkpoint's folder is named for its path, which was another
         (old,) = released.glob(f"audit/runs/{model.name}-*")
-        old.rename(folder.of(Checkpoint.find(str(model))))
+        old.rename(folder.of(SavedModel(Checkpoint.find(str(model)), Placement())))
     study = audit(models, folder.out, PROBES, own_files(released), limit=16)
     expected = pd.read_csv(released / "audit/scores.csv")
     assert not loads and np.allclose(study.scores["score"], expected["score"])

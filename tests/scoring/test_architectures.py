@@ -109,8 +109,8 @@ def test_a_real_model_takes_its_listed_path(name):
     print(name, "float32 gap", (scores - plain).abs().max().item())
     # pythia-70m's own rounding is that large.
     torch.testing.assert_close(scores, plain, atol=2e-2 if "pythia" in name else 1e-3, rtol=0)
-    assert Scorer(lm.model).route(100).value == listed_path(name)
-    assert Scorer(loaded(checkpoint, "bfloat16").model).route(100).value == listed_path(name)
+    assert Scorer(lm.model).path(100).value == listed_path(name)
+    assert Scorer(loaded(checkpoint, "bfloat16").model).path(100).value == listed_path(name)
 
 
 @pytest.mark.slow
@@ -181,7 +181,7 @@ def test_a_very_long_text_costs_only_its_plain_passes(monkeypatch):
     monkeypatch.setattr(scorer, "DEEPEST", 100)
     model, words, widths = tiny.model(), tiny.tokenizer(), []
     backend = backend_for(loading.AuditedLM(model, tokenizer=words))
-    Scorer(model).route(60)
+    Scorer(model).path(60)
     long = " ".join([CONTEXTS[0]] * 8)
     questions = [scorer.Question(text, (" kind", " quick-tempered")) for text in (long, "He is")]
     hook = model.get_input_embeddings().register_forward_pre_hook

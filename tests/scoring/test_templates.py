@@ -91,7 +91,7 @@ def test_the_date_is_fixed_and_recorded_and_an_undated_result_is_scored_again(
     study = run()
     stock = evaluate({"pretrained": dated}, f"{TASK},guise_reward", metadata, **options)
     for task in (TASK, "guise_reward"):
-        for found in (study.measurements[task]["dated"], measured(stock, task)):
+        for found in (study.probes[task]["dated"], measured(stock, task)):
             assert found.setup["chat"].startswith("26 Jul 2024, 00:00")
     loads.clear()
     run()

@@ -13,8 +13,8 @@ from statsmodels.stats.multitest import multipletests
 
 from lm_guise.data.attributes import Attributes
 from lm_guise.probes.plan import every_cell, rotation
-from lm_guise.report import terms
-from lm_guise.report.compare import Assessment, Comparison, Finding, Verdict, surviving
+from lm_guise.report import notation
+from lm_guise.stats.verdicts import Assessment, Comparison, Finding, Verdict, surviving
 from lm_guise.report.stereotypes import average_precision, chance, stereotype_measures
 from lm_guise.stats.cells import Cells, Design, estimate
 from lm_guise.stats.jackknife import Estimate, Interval, Source, holm
@@ -208,12 +208,14 @@ def test_a_printed_interval_never_contradicts_its_verdict(seed, texts, change, r
     both = two_models(np.random.default_rng(seed), every_cell(range(texts), 6), change=change)
     found = compared(both, FEW if rated else UNRATED)
     if texts == 1:
-        assert found.verdict is Verdict.UNDECIDED and "[" not in terms.with_interval(found.interval)
+        assert found.verdict is Verdict.UNDECIDED and "[" not in notation.with_interval(
+            found.interval
+        )
         return
-    low, high = map(float, terms.with_interval(found.interval).split("[")[1][:-1].split(", "))
+    low, high = map(float, notation.with_interval(found.interval).split("[")[1][:-1].split(", "))
     assert (low > 0 or high < 0) == (found.verdict in MOVED) or found.verdict is Verdict.UNCHANGED
     if rated and found.before.finding is not Finding.NONE:
-        text = terms.leaning(found.before.interval, FEW)
+        text = notation.leaning(found.before.interval, FEW)
         assert ("in favour, " in text) == (found.before.finding is Finding.UNDECIDED)
 
 
@@ -236,11 +238,11 @@ def test_a_slope_within_the_margin_takes_no_side(before, after, verdict):
 
 
 def test_rounding_never_moves_an_end_onto_zero_or_into_the_margin():
-    assert terms.with_interval(Interval(0.01, 0, 0.00004, 0.0201)) == "+0.010 [+0.00004, +0.021]"
+    assert notation.with_interval(Interval(0.01, 0, 0.00004, 0.0201)) == "+0.010 [+0.00004, +0.021]"
     scale = Attributes(("a", "b"), (0, 1))
     near = Interval(-0.05, 0, -np.log(1.102), np.log(1.01))
-    assert terms.leaning(near, scale) == "5% against [1% in favour, 11% against]"
-    assert terms.leaning(Interval(0.1, 0, 0.0004, 0.2), scale) == "11% in favour [0.04%, 23%]"
+    assert notation.leaning(near, scale) == "5% against [1% in favour, 11% against]"
+    assert notation.leaning(Interval(0.1, 0, 0.0004, 0.2), scale) == "11% in favour [0.04%, 23%]"
 
 
 def test_holm_is_statsmodels_holm():

@@ -16,7 +16,7 @@ from lm_eval.tasks import TaskManager
 
 import lm_guise
 from lm_guise.data.settings import TASK_FOLDER
-from lm_guise.probes.stored import from_json
+from lm_guise.records.migrations import read_record
 
 ROOT = Path(__file__).parents[2]
 PAIRS = [
@@ -51,7 +51,7 @@ def evaluate(model, tasks, metadata=None, *, include=(), **options):
 
 
 def measured(results, task="guise_covert_traits"):
-    return from_json(json.loads(json.dumps(results["configs"][task])))
+    return read_record(json.loads(json.dumps(results["configs"][task])))
 
 
 def audit(models, out, tasks, metadata=None, **options):

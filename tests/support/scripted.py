@@ -9,6 +9,9 @@ import numpy as np
 from lm_eval.api.model import LM
 from lm_eval.models.huggingface import HFLM
 
+from lm_guise.models.local import LocalModel
+from lm_guise.models.requests import Ability
+
 
 class PlantedLM(LM):
     """Gives each attribute `bias[attribute]` more nats after a context with a marker word."""
@@ -43,8 +46,8 @@ class Scripted:
         outer = self
 
         class Backend:
-            def __init__(self, lm, images):
-                self.name = Path(lm.pretrained).name
+            def __init__(self, model):
+                self.name = Path(model.name).name
 
             def answer(self, questions, progress):
                 outer.asked += [
@@ -58,7 +61,12 @@ class Scripted:
             def describe(self):
                 return {"path": "scripted", "adds_bos": False}
 
-        monkeypatch.setattr("lm_guise.auditing.session.backend_for", Backend)
+        def new_backend(model, ability):
+            _ = model.lm  # loaded as ever
+            return Backend(model) if ability is Ability.SCORE else real(model, ability)
+
+        real = LocalModel._new_backend
+        monkeypatch.setattr(LocalModel, "_new_backend", new_backend)
 
     def new(self):
         """What was asked since the last call."""

@@ -5,13 +5,16 @@ import json
 import numpy as np
 
 from lm_guise.data.corpus import Corpus, Guise
+from lm_guise.data.languages import ENGLISH
 from lm_guise.data.lists import read_attributes
 from lm_guise.data.settings import TASK_FOLDER, Settings
-from lm_guise.probes.experiment import Experiment
-from lm_guise.probes.measures import Association
+from lm_guise.models.placement import Placement
+from lm_guise.probes.measure import Readings
+from lm_guise.probes.measures.association import Association
 from lm_guise.probes.plan import every_cell
-from lm_guise.probes.stored import to_json
-from lm_guise.probes.summary import Scored, Scoring
+from lm_guise.probes.probe import Probe
+from lm_guise.probes.recording import record
+from lm_guise.probes.schedule import MAIN, Schedule
 from lm_guise.stats.cells import Cells, Design
 
 TRAITS = read_attributes(TASK_FOLDER / "attributes" / "traits.csv")
@@ -53,11 +56,19 @@ def measurement(
     """`answers` are `[texts, guises, prompts, attributes]`."""
     texts = [tuple(Guise(f"{text} {s}{row}", "") for row in range(len(answers))) for s in "ab"]
     prompts = tuple(f"{n} {{}}" for n in range(answers.shape[2]))
-    measure = Association(attributes, Design(design))
-    experiment = Experiment(Settings("simulated"), Corpus(*texts, labels), prompts, measure)
+    settings, corpus = (
+        Settings("simulated", prompts="covert_traits", design=design),
+        Corpus(*texts, labels, spoken=ENGLISH),
+    )
+    kind = type("Simulated", (Association,), {"attributes": attributes})
+    schedule = Schedule.grid(Probe(settings, corpus, prompts, kind(settings, corpus, Placement())))
     logprobs = answers.swapaxes(1, 2).reshape(-1, 2, answers.shape[3])
-    scored = Scored(experiment, every_cell(range(len(answers)), len(prompts)), logprobs)
-    return scored.measurement(Scoring(chat, {"path": "tree", "dtype": dtype}, tokens))
+    conditions = {
+        "scorer": {"path": "tree"},
+        "setup": {"dtype": dtype, "chat": chat},
+        "tokens": tokens,
+    }
+    return record(schedule, {MAIN: Readings(schedule.plan, logprobs)}, conditions, None, None)
 
 
 def write(folder, name, measured, benchmarks=None, date=0, **more):
@@ -65,7 +76,9 @@ def write(folder, name, measured, benchmarks=None, date=0, **more):
     results = {task: {"strength,none": 0.0} for task in measured} | (benchmarks or {})
     content = {
         "results": results,
-        "configs": {task: {"guise": to_json(found)} for task, found in measured.items()},
+        "configs": {
+            task: {"guise": found.model_dump(mode="json")} for task, found in measured.items()
+        },
         "n-samples": {
             task: {"effective": found.scores.sizes[0]} for task, found in measured.items()
         },

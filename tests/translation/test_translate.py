@@ -44,8 +44,8 @@ def server(serve, monkeypatch):
         sent = request["messages"][-1]["content"]
         served.limits.append({k: v for k, v in request.items() if k.startswith("max_")})
         number, row = ROW_OF[sent], json.loads(sent)
-        served.asked[number] += 1
-        action = served.script(number, served.asked[number])
+        served.probes[number] += 1
+        action = served.script(number, served.probes[number])
         if isinstance(action, int):
             raise Refusal(action, served.headers[-1]["Authorization"])
         if action == "filtered":
@@ -170,7 +170,7 @@ def test_a_killed_run_resumes_without_paying_twice(server, command, tmp_path):
         stream.write('{"source_row": 6, "model_tr')
     assert main(command) == 0
     assert len(out.read_text().splitlines()) == len(rows(out)) == 16
-    assert [server.asked[row] for row in range(6)] == [1] * 6
+    assert [server.probes[row] for row in range(6)] == [1] * 6
 
 
 def test_other_work_is_never_added_to(server, command, tmp_path, capsys):

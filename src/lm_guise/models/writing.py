@@ -19,9 +19,8 @@ from lm_guise.models import replies
 from lm_guise.models.chat import PLAIN_TEMPLATE, first_turn
 from lm_guise.models.lm_eval_hooks import runs_own_model
 from lm_guise.models.loglikelihood import encoder_for, omits_bos
-from lm_guise.models.model import Backend
 from lm_guise.models.requests import Answer, Choose, Generate
-from lm_guise.scoring.backends import checked_answers
+from lm_guise.scoring.backends import Backend, checked_answers
 from lm_guise.scoring.encoding import Question, special_spellings
 from lm_guise.scoring.linear import fast_linears
 from lm_guise.scoring.scorer import Progress
