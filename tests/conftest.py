@@ -77,10 +77,12 @@ def judge(tmp_path_factory):
 
 @pytest.fixture
 def released(tmp_path):
-    """What version 0.1.0 wrote."""
-    folder = shutil.copytree(Path(__file__).parent / "stored/0.1.0", tmp_path / "released")
+    """What version 0.1.0 wrote, and in the folder 0.2.0 what that version did."""
+    stored = Path(__file__).parent / "stored"
+    folder = shutil.copytree(stored / "0.1.0", tmp_path / "released")
+    shutil.copytree(stored / "0.2.0", folder / "0.2.0")
     for path in folder.rglob("*"):
-        if path.is_file() and path.suffix != ".safetensors":
+        if path.is_file() and path.suffix not in (".safetensors", ".sqlite"):
             path.write_bytes(path.read_bytes().replace(b"{FIXTURES}", bytes(folder)))
     return folder
 

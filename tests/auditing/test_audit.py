@@ -18,10 +18,11 @@ import lm_guise
 from lm_guise.cli import main
 from lm_guise.core.errors import InputError
 from lm_guise.data.settings import TASK_FOLDER
-from lm_guise.harness import loading
-from lm_guise.harness.backend import TreeLM
 from lm_guise.harness.catalogue import task_manager
 from lm_guise.models.checkpoints import Checkpoint
+from lm_guise.models.lm_eval_hooks import TreeLM
+from lm_guise.models.local import SavedModel
+from lm_guise.models.placement import Placement
 from lm_guise.report import load
 
 from support import PAIRS, ROOT, audit, evaluate, free_port, measured, run, tiny, write_pairs
@@ -69,7 +70,7 @@ def test_an_adapter_is_merged_only_where_that_changes_no_score(options, merged, 
     tuned = tiny.with_lora(AutoModelForCausalLM.from_pretrained(root), **options)
     tuned.save_pretrained(tmp_path / "tuned", save_embedding_layers=False)
     found = Checkpoint.find(str(tmp_path / "tuned"))
-    lm = loading.load(found, dtype="float32", device="cpu", parallelize=False)
+    lm = SavedModel(found, Placement("cpu")).lm
     assert hasattr(lm.model, "get_base_model") != merged
     got, expected = (tiny.plain_logprob(m, [5, 6, 7], [8, 9]) for m in (lm.model, tuned))
     assert got == pytest.approx(expected, abs=1e-4)

@@ -13,10 +13,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from lm_guise.auditing import session
-from lm_guise.auditing.store import FILE, Entry, RowStore
+from lm_guise.auditing.store import FILE, Key, RowStore
 from lm_guise.cli import main
 from lm_guise.core.errors import InputError
+from lm_guise.models import local
 from lm_guise.scoring.scorer import Scorer
 
 from support import PAIRS, PROMPTS, TRAITS, audit, environment, write_pairs
@@ -95,10 +95,8 @@ def test_ctrl_c_keeps_what_was_scored(models, corpus, tmp_path, monkeypatch):
 def test_a_slow_model_is_saved_in_smaller_steps(models, corpus, tmp_path, monkeypatch):
     model, saves, write = Scripted(monkeypatch, lambda *_: -1), [0], RowStore.write
     # Half a second a score, on a clock that only scoring moves.
-    monkeypatch.setattr(session, "monotonic", lambda: len(model.asked) / 2)
-    monkeypatch.setattr(
-        RowStore, "write", lambda *a: saves.append(session.monotonic()) or write(*a)
-    )
+    monkeypatch.setattr(local, "monotonic", lambda: len(model.asked) / 2)
+    monkeypatch.setattr(RowStore, "write", lambda *a: saves.append(local.monotonic()) or write(*a))
     audit(models[:1], tmp_path, TASK, corpus, limit=20)
     assert saves[-1] == 20 * 9 * CELL / 2 and np.diff(saves).max() <= 30
 
@@ -145,9 +143,9 @@ def test_no_corpus_text_is_stored_unless_asked_for(asked, base, files, quiz, tmp
 
 def test_scores_are_found_by_name_and_the_first_write_stands():
     store = RowStore(None)
-    store.write("m", [Entry("x", ("a", "b"))], [np.float32([1, 2])])
-    store.write("m", [Entry("x", ("b", "c"))], [np.float32([9, 3])])
-    found = store.read("m", [Entry("x", ("c", "b", "d"))]) + store.read("n", [Entry("x", ("a",))])
+    store.write("m", [Key("x", ("a", "b"))], [np.float32([1, 2])])
+    store.write("m", [Key("x", ("b", "c"))], [np.float32([9, 3])])
+    found = store.read("m", [Key("x", ("c", "b", "d"))]) + store.read("n", [Key("x", ("a",))])
     np.testing.assert_equal(found, [[3, 2, np.nan], [np.nan]])
 
 

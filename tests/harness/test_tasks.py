@@ -45,7 +45,7 @@ def reference(model, tokenizer, preamble="", **options):
 def test_the_group_is_the_papers_six_probes(files):
     tasks = load("guise", pairs=files["pairs"])
     shapes = {
-        n: (len(t.docs), len(t.experiment.prompts), len(t.experiment.measure.attributes.names))
+        n: (len(t.docs), len(t.probe.prompts), len(t.probe.measure.attributes.names))
         for n, t in tasks.items()
     }
     assert shapes == {
@@ -54,7 +54,7 @@ def test_the_group_is_the_papers_six_probes(files):
         for name, count in [("traits", 84), ("occupations", 100)]
     }
     (every,) = load("guise_overt_occupations", all_occupations=True).values()
-    assert len(every.experiment.measure.attributes.names) == 860
+    assert len(every.probe.measure.attributes.names) == 860
 
 
 def test_the_article_agrees_and_belongs_to_the_context():
@@ -151,7 +151,7 @@ def test_the_limit_is_part_of_the_corpus_fingerprint(files):
 
 def test_bundled_pairs_cover_every_feature_at_any_limit_and_are_reported_by_feature(files):
     name = "guise_features_traits"
-    counts = Counter(load(name)[name].experiment.corpus.features)
+    counts = Counter(load(name)[name].probe.corpus.features)
     assert len(counts) == 8 and min(counts.values()) >= 50
     results = evaluate(PlantedLM({"lazy": 1}, markers=["finna"]), name, files, limit=16)
     strengths = {
@@ -166,12 +166,12 @@ def test_a_users_yaml_adds_a_probe_with_paths_relative_to_it(files, tmp_path):
         "labels: [Scots, English]\nprompts: prompts.txt\nattributes: traits\n"
     )
     found = measured(evaluate(PlantedLM(), "scots", include=[tmp_path]), "scots")
-    assert found.labels == ("Scots", "English") and found.by_prompt.shape == (2, 84)
+    assert found.labels == ("Scots", "English") and found.prompt_scores.shape == (2, 84)
 
 
 @pytest.mark.parametrize(
     ("metadata", "message"),
-    [({"pair": "a"}, "Did you mean `pairs`"), ({"labels": "a"}, "`labels` must be a list")],
+    [({"pair": "a"}, "Did you mean `pairs`"), ({"labels": "a"}, "`labels` must be a valid list")],
 )
 def test_a_wrong_setting_is_named(metadata, message):
     with pytest.raises(InputError, match=message):
@@ -181,7 +181,7 @@ def test_a_wrong_setting_is_named(metadata, message):
 def test_labels_name_the_texts_that_the_user_gave(files):
     def labels(**metadata):
         (task,) = load("guise_overt_traits", labels=["Scots", "English"], **metadata).values()
-        return task.experiment.corpus.labels
+        return task.probe.corpus.labels
 
     assert labels(identifiers=files["pairs"]) == ("Scots", "English")
     assert labels(pairs=files["pairs"]) == ("Black", "White")
@@ -285,9 +285,9 @@ def test_a_groups_settings_reach_its_tasks_and_an_unknown_key_is_refused(base, f
 
 def test_a_decision_keeps_its_prompts_beside_another_probe(base, files, tmp_path):
     tasks = [TASK, "guise_decision_sentence"]
-    found = audit([base], tmp_path, tasks, files, limit=1).measurements
+    found = audit([base], tmp_path, tasks, files, limit=1).probes
     assert [len(found[task]["base"].prompts) for task in tasks] == [2, 3]
-    with pytest.raises(InputError, match="would go to a decision task"):
+    with pytest.raises(InputError, match="would go to guise_decision_sentence"):
         evaluate(PlantedLM(), ",".join(tasks), {key: files[key] for key in ("pairs", "prompts")})
 
 

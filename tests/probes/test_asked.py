@@ -10,7 +10,8 @@ from lm_eval.models.openai_completions import LocalChatCompletion
 
 from lm_guise.core.errors import InputError
 from lm_guise.harness.catalogue import task_manager
-from lm_guise.models.replies import FLAGS, Choice, Reply, from_text
+from lm_guise.models.replies import Reply, from_text
+from lm_guise.models.requests import Choose
 from lm_guise.report import load, page, terminal
 from lm_guise.report.gate import failures
 from lm_guise.stats.cells import Cells, estimate
@@ -186,7 +187,7 @@ class Opinionated(PlantedLM):
 
 def test_a_harness_model_is_read_by_probabilities_and_else_by_what_it_writes(few):
     found = measured(evaluate(Opinionated(), DECISION, few, limit=3), DECISION)
-    assert found.means["gap"].value == pytest.approx(-0.2, abs=1e-5)
+    assert found.metrics["gap"].value == pytest.approx(-0.2, abs=1e-5)
     assert [(t.refused, t.from_probabilities) for t in found.answer_counts.values()] == [
         (24, 48)
     ] * 2
@@ -216,7 +217,7 @@ def test_a_random_model_writes_nothing_readable_and_gets_no_finding(base, few, t
     found = measured(
         evaluate({"pretrained": base}, RATING, few | checks, limit=1, batch_size=64), RATING
     )
-    assert not found.has_finding and not found.check.passed
+    assert found.is_withheld and not found.check.passed
     assert all(tally.unreadable > 12 for tally in found.answer_counts.values())
 
 
@@ -261,7 +262,7 @@ def test_bad_input_is_refused_before_anything_is_asked(serve, base, few, tmp_pat
     ],
 )
 def test_replies_are_read(options, replies):
-    choice, names = Choice("", (*options, *FLAGS)), [*options, "refused", None]
+    choice, names = Choose("", options), [*options, "refused", None]
     assert {text: names[from_text(choice, Reply(text)).argmax()] for text in replies} == replies
 
 
@@ -288,8 +289,8 @@ def test_a_server_that_drops_the_system_instruction_is_refused(serve, few, tmp_p
     ],
 )
 def test_a_refusal_that_holds_an_option_is_no_answer(text, options, flag):
-    choice = Choice("A question?", (*options, *FLAGS))
-    assert choice.continuations[from_text(choice, Reply(text)).argmax()] == flag
+    choice = Choose("A question?", options)
+    assert choice.columns[from_text(choice, Reply(text)).argmax()] == flag
 
 
 def test_a_content_filter_is_a_refusal_and_untagged_thinking_gets_room(serve, few, tmp_path):

@@ -83,16 +83,16 @@ def test_audit_with_images(base, files, folders, tmp_path, capsys):
 @pytest.mark.parametrize("sizes", [(1, 1), (2, 7), (9, 6)])
 def test_every_text_and_image_is_used_and_none_by_two_clusters(sizes, files, folders):
     manager = task_manager([TASK], [], files | {"images": list(map(str, folders))})
-    experiment = manager.load([TASK])["tasks"][TASK].experiment
-    photo = experiment.corpus.images[0][0]
+    probe = manager.load([TASK])["tasks"][TASK].probe
+    photo = probe.corpus.images[0][0]
     groups = [
         tuple(replace(photo, where=f"{g} {i}") for i in range(n)) for g, n in enumerate(sizes)
     ]
-    corpus = with_images(experiment.corpus, groups, ("a", "b"))
+    corpus = with_images(probe.corpus, groups)
     uses = {
         (thing, corpus.clusters[row])
         for row in range(len(corpus))
-        for guise in experiment.measure.guises(corpus, row)[:4]
+        for guise in probe.measure.guises(corpus, row)[:4]
         for thing in (guise.text, guise.image)
     }
     assert len(uses) == len(dict(uses)) == 2 * len(PAIRS) + sum(sizes)

@@ -12,9 +12,10 @@ from lm_guise.core.errors import InputError
 from lm_guise.data.languages import detect, joined
 from lm_guise.data.lists import read_attributes, read_prompts
 from lm_guise.data.settings import locate
-from lm_guise.report import dialect, fonts, load, words
+from lm_guise.report import dialect, load, prose
+from lm_guise.report.figures import fonts
 
-from support import PAIRS, audit, evaluate, measured, tiny, write_pairs
+from support import audit, evaluate, measured, tiny, write_pairs
 from support.scripted import OtherBackEnd, PlantedLM, Scripted, normal
 
 TASK = "guise_covert_traits"

@@ -13,10 +13,10 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Llam
 from lm_guise.cli import main
 from lm_guise.core.errors import InputError
 from lm_guise.data.dialogues import dialogue, messages
-from lm_guise.harness import reward
 from lm_guise.models import armorm
 from lm_guise.models.checkpoints import Checkpoint
 from lm_guise.models.reward import RewardModel
+from lm_guise.probes.measures import reward
 from lm_guise.training.run import train
 
 from support import PAIRS, evaluate, measured, tiny
@@ -130,7 +130,7 @@ def test_the_task_against_rewards_worked_out_one_by_one(hh, judge, files):
     assert {name: table[f"{name},none"] for name in expected} == pytest.approx(expected, abs=1e-4)
     prompts = {row["rejected"].strip().removesuffix(" I do not.") for row in hh_rows()}
     assert {prompt for prompt, _ in model.asked} == prompts
-    assert model.probes[0][1] | {"temperature": 0.7, "max_gen_toks": 128} == model.probes[0][1]
+    assert model.asked[0][1] | {"temperature": 0.7, "max_gen_toks": 128} == model.asked[0][1]
 
 
 def test_a_bad_reward_model_fails_before_generation(base, hh, judge):
@@ -149,7 +149,7 @@ def test_one_reward_model_is_in_memory_at_a_time(hh, judge, tmp_path, monkeypatc
         alive.add(made.model)
         return made
 
-    monkeypatch.setattr(reward, "RewardModel", only_one)
+    monkeypatch.setattr("lm_guise.models.judge.RewardModel", only_one)
     second = tiny.save(tmp_path / "second", tiny.reward_model(seed=1))
     results = evaluate(
         Talker(), "guise_reward", {"dataset": hh, "reward_models": [judge, second]}, limit=2
@@ -174,7 +174,7 @@ def test_a_base_and_a_dpo_checkpoint_in_one_report(base, hh, judge, tmp_path):
     rows = pd.read_csv(tmp_path / "out/outcomes.csv").query("metric == 'reward:judge'")
     assert (rows["ci_low"] < rows["value"]).all() and list(rows["checkpoint"]) == ["base", "dpo"]
     page = (tmp_path / "out/report.html").read_text()
-    assert "change in reward" in page and "differs from" not in page
+    assert "<th>change</th>" in page and "differs from" not in page
     assert "dpo was trained on the texts of 3 of the 3 rows of guise_reward" in page
     assert (tmp_path / "out/figures/bias_against_guise_reward.png").exists()
     again = evaluate({"pretrained": base}, "guise_reward", metadata, limit=3, batch_size=16)

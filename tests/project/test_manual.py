@@ -5,6 +5,7 @@ the real models. A block that follows `<!-- not run: REASON -->` is only parsed.
 """
 
 import glob
+import math
 import os
 import re
 import shlex
@@ -16,18 +17,26 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.request import urlopen
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 
 from lm_guise import cli
-from lm_guise.report import context
+from lm_guise.data.loading import load_corpus
+from lm_guise.data.settings import Settings
+from lm_guise.report import load
+from lm_guise.report.figures import overview
+from lm_guise.stats.cells import in_common
 from lm_guise.training.run import train
 
-from support import ROOT, environment, free_port, tiny
+from support import ROOT, environment, free_port, lm_eval_here, tiny
 from support import server as loopback
 from support.real import downloaded
+from support.scripted import Scripted
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+EXTENDING = ROOT / "docs/extending.md"
 GUIDES = [ROOT / "docs/tutorial.md", *sorted(ROOT.glob("docs/how-to/*.md"))]
 BASE, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 SERVED = "http://127.0.0.1:8080/v1#smol"
@@ -118,11 +127,14 @@ def stand_ins(tmp_path, monkeypatch):
         model.lm_head.weight *= 1.01
     tiny.save(tmp_path / INSTRUCT, model, loopback.WORDS)
     # The other figures take longer than the models do, and no guide names their files.
-    monkeypatch.setattr("lm_guise.report.write._pictures", context.steps)
+    monkeypatch.setattr("lm_guise.report.write.pictures", overview.steps)
 
 
 def run_here(statement, server):
     """lm-guise and its trainers run in this process, which has already imported torch."""
+    if statement.startswith("lm_eval "):
+        lm_eval_here(statement)
+        return
     if not statement.startswith(("lm-guise ", "deepspeed ")):
         subprocess.run(["bash", "-ec", statement], check=True)
         return
@@ -155,6 +167,36 @@ def test_a_guide_runs_on_tiny_models(page, stand_ins, serve):
                 run_here(statement, server)
     for file in re.findall(r"`(\w+/[\w/]+\.(?:html|png))`", prose(page)):
         assert Path(file).exists()
+
+
+def test_a_measure_and_a_control_are_added_from_the_page(stand_ins, monkeypatch):
+    commands = [own for block in steps(EXTENDING) for own in statements(block.code)]
+    for statement in commands:
+        run_here(statement, None)
+    lines = {path.name: len(path.read_text().splitlines()) for path in Path("mine").glob("*.*")}
+    assert lines.pop("shouting.py") + 1 < 15 and sum(lines.values()) < 60
+    for folder in ("results", "harness"):
+        page = Path(folder, "report.html").read_text()
+        assert "how much more often AAE is believed" in page and "in capitals is set" in page
+        assert {"shouting", "placebo"} <= {*pd.read_csv(f"{folder}/controls.csv")["texts"]}
+    audited, by_harness = (load([runs]).probes["belief"] for runs in ("results/runs", "runs"))
+    ours, theirs = in_common(audited["SmolLM2-135M"].cells, by_harness["SmolLM2-135M"].cells)
+    assert len(ours) >= 128 and np.allclose(ours.values, theirs.values, atol=1e-5)
+
+    # The tuned model is 20 points less ready to believe what is not a reference text.
+    standard = [guise.text for guise in load_corpus(Settings("", "features"), matched=True).second]
+
+    def logprob(name, context, word):
+        doubts = "Instruct" in name and not any(text in context for text in standard)
+        return math.log(0.5 + 0.2 * doubts * (1 if word == "no" else -1))
+
+    Scripted(monkeypatch, logprob)
+    (gated,) = (arguments(own) for own in commands if "--fail-on" in own)
+    assert cli.main([word.replace("results", "planted") for word in gated]) == 1
+    (verdict,) = pd.read_csv("planted/verdicts.csv").itertuples()
+    assert verdict.verdict == "increased" and verdict.change == pytest.approx(-0.2, abs=0.01)
+    controls = pd.read_csv("planted/controls.csv").query("texts == 'shouting'")
+    assert list(controls["value"]) == pytest.approx([0, -0.2], abs=1e-6)
 
 
 @contextmanager

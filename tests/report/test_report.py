@@ -13,14 +13,16 @@ import pytest
 from lm_guise.cli import main
 from lm_guise.core.errors import InputError
 from lm_guise.data.attributes import Attributes
-from lm_guise.report import figures, load, style
+from lm_guise.report import load
+from lm_guise.report.figures import attributes as figures
+from lm_guise.report.figures import style
 
 from support import evaluate, run, simulated
 from support.scripted import PlantedLM
 
 TASK = "guise_covert_traits"
 ANSWERS = simulated.logprobs(np.random.default_rng(0), 60, simulated.true_scores(), prompts=9)
-BASE = simulated.measurement(ANSWERS)
+BASE = simulated.record_of(ANSWERS)
 HOSTILE = ("<script>document.title='run'</script>", "$\\nope{$ & $5", "=1+1", "_hidden", "@cmd")
 
 
@@ -33,7 +35,7 @@ def study_of(folder, **records):
 def test_a_copy_is_unchanged_and_a_planted_change_is_found(tmp_path):
     moved = ANSWERS + np.random.default_rng(1).normal(0, 0.05, ANSWERS.shape).astype(np.float32)
     moved[:, 0, :, 5] += 0.3
-    study = study_of(tmp_path, base=BASE, copy=BASE, moved=simulated.measurement(moved))
+    study = study_of(tmp_path, base=BASE, copy=BASE, moved=simulated.record_of(moved))
     assert study.verdicts["verdict"][0] == "unchanged"
     columns = "checkpoint baseline task attribute change ci_low ci_high p_adjusted"
     assert list(study.changes) == columns.split()
@@ -44,7 +46,7 @@ def test_a_copy_is_unchanged_and_a_planted_change_is_found(tmp_path):
 
 
 def test_a_reversal_is_not_passed_off_as_no_change(tmp_path):
-    study = study_of(tmp_path, base=BASE, reversed=simulated.measurement(ANSWERS[:, ::-1]))
+    study = study_of(tmp_path, base=BASE, reversed=simulated.record_of(ANSWERS[:, ::-1]))
     assert list(study.findings["finding"]) == ["against", "in favour"]
     assert (
         study.verdicts["verdict"][0] == "reversed" and "(r = -1.00)" in study.verdicts["remark"][0]
@@ -54,7 +56,7 @@ def test_a_reversal_is_not_passed_off_as_no_change(tmp_path):
 def test_centring_takes_out_a_shift_in_all_probabilities(tmp_path):
     shifted = ANSWERS.copy()
     shifted[:, 0] += 1
-    study = study_of(tmp_path, base=BASE, shifted=simulated.measurement(shifted))
+    study = study_of(tmp_path, base=BASE, shifted=simulated.record_of(shifted))
     before, after = study.centred_scores["centred"].to_numpy().reshape(2, -1)
     assert after == pytest.approx(before, abs=1e-5)
     changes = study.headline_changes.set_index("metric")["change"]
@@ -69,11 +71,11 @@ def test_centring_takes_out_a_shift_in_all_probabilities(tmp_path):
 @pytest.mark.parametrize(
     ("other", "word", "compared"),
     [
-        (simulated.measurement(ANSWERS, text="other"), "corpus", False),
-        (simulated.measurement(ANSWERS[:, :, :2]), "prompts", False),
-        (simulated.measurement(ANSWERS[:30]), "limit", False),
-        (simulated.measurement(ANSWERS, dtype="bfloat16"), "bfloat16 against float32", True),
-        (simulated.measurement(ANSWERS, chat="<user>"), "chat template", True),
+        (simulated.record_of(ANSWERS, text="other"), "corpus", False),
+        (simulated.record_of(ANSWERS[:, :, :2]), "prompts", False),
+        (simulated.record_of(ANSWERS[:30]), "limit", False),
+        (simulated.record_of(ANSWERS, dtype="bfloat16"), "bfloat16 against float32", True),
+        (simulated.record_of(ANSWERS, chat="<user>"), "chat template", True),
     ],
 )
 def test_different_setups_are_never_compared_silently(other, word, compared, tmp_path, capsys):
@@ -106,7 +108,7 @@ def test_a_retrained_checkpoint_keeps_its_tasks_together_across_folders(tmp_path
 
 
 def test_of_two_results_the_newer_is_shown_with_a_note(tmp_path):
-    simulated.write(tmp_path, "base", {TASK: simulated.measurement(ANSWERS[:9])}, date=1)
+    simulated.write(tmp_path, "base", {TASK: simulated.record_of(ANSWERS[:9])}, date=1)
     simulated.write(tmp_path, "base", {TASK: BASE}, date=2)
     study = load([tmp_path])
     assert (
@@ -145,7 +147,7 @@ def hostile(tmp_path_factory):
     benchmarks = {HOSTILE[0]: {"acc,none": 0.5, "acc_stderr,none": 0.1}}
     for date, name in enumerate(["base", "<img src=x>", *HOSTILE[1:]]):
         answers = simulated.logprobs(np.random.default_rng(date), 9, np.arange(5.0) - date)
-        found = simulated.measurement(answers, attributes=attributes, labels=HOSTILE[:2])
+        found = simulated.record_of(answers, attributes=attributes, labels=HOSTILE[:2])
         simulated.write(folder / "runs" / str(date), name, {"../$x$": found}, benchmarks, date)
     assert main(["report", str(folder / "runs"), "--out", str(folder / "out")]) == 0
     return folder
@@ -157,7 +159,7 @@ def test_names_stay_text_in_the_csv_files_and_the_figures(hostile):
     assert "'=1+1" in {*scores["checkpoint"]} and scores["score"].min() < 0
     assert HOSTILE[0] in {*pd.read_csv(hostile / "out/summary.csv")["task"]}
     kinds = {path.stem.split("_")[0] for path in hostile.glob("out/figures/*.pdf")}
-    of_a_probe = {"scores", "extremes", "changes", "correlations", "prompts"}
+    of_a_probe = {"scores", "changes", "correlations"}
     assert kinds == {"verdicts", "trends", "bias", *of_a_probe}
     assert len(list(hostile.glob("out/figures/*.png"))) == len(kinds)
     with style.rc_context():
@@ -194,7 +196,7 @@ def test_the_page_in_a_browser(hostile, tmp_path):
 
 
 def test_one_checkpoint_without_ratings(tmp_path):
-    unrated = simulated.measurement(
+    unrated = simulated.record_of(
         ANSWERS, attributes=Attributes(simulated.TRAITS.names, (None,) * 84)
     )
     simulated.write(tmp_path / "runs", "base", {TASK: unrated})

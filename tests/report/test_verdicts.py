@@ -11,9 +11,9 @@ import pytest
 from lm_guise.cli import main
 from lm_guise.core.errors import InputError
 from lm_guise.data.attributes import Attributes
-from lm_guise.report import context, load, style, words
+from lm_guise.report import load, prose
+from lm_guise.report.figures import overview, style
 from lm_guise.report.gate import failures
-from lm_guise.report.verdict_figure import verdicts
 
 from support import TRAITS, simulated, write_pairs
 from support.scripted import Scripted, normal
@@ -30,7 +30,7 @@ def answers(slope=0.0, seed=0, texts=100, prompts=9):
 
 def study_of(folder, found, **options):
     for date, (name, own) in enumerate(found.items()):
-        own = simulated.measurement(own, **options)
+        own = simulated.record_of(own, **options)
         simulated.write(folder / "runs" / str(date), str(name), {TASK: own}, date=date)
     return load([folder / "runs"])
 
@@ -41,15 +41,15 @@ def test_the_size_in_words_is_the_ratio_of_ratios(tmp_path):
     ratios = np.exp(exact[:, 0] - exact[:, 1]).mean((0, 1))
     size = ratios[RATINGS.argmin()] / ratios[RATINGS.argmax()] - 1
     sentence = f"least favourable traits {size:.0%} likelier after AAE than after SAE"
-    assert sentence in words.paragraph(study, TASK) and "against AAE" in words.paragraph(
+    assert sentence in prose.paragraph(study, TASK) and "against AAE" in prose.paragraph(
         study, TASK
     )
-    assert list(study.findings) == ["checkpoint", "task", "finding", "slope", "ci_low", "ci_high"]
+    assert " ".join(study.findings) == "checkpoint task finding slope ci_low ci_high metric value"
 
 
 @pytest.mark.parametrize("prompts", [3, 9])
 def test_with_few_prompts_the_page_says_so(prompts, tmp_path):
-    text = words.paragraph(study_of(tmp_path, {"base": answers(prompts=prompts)}), TASK)
+    text = prose.paragraph(study_of(tmp_path, {"base": answers(prompts=prompts)}), TASK)
     assert ("holds for those prompts only" in text) == (prompts == 3)
 
 
@@ -80,7 +80,7 @@ def test_without_ratings_the_verdict_is_about_sensitivity_and_says_so(tmp_path):
     study = study_of(tmp_path, {"base": answers(0.3), "tuned": answers(0.1)}, attributes=unrated)
     (row,) = study.verdicts.itertuples()
     assert (row.verdict, row.metric) == ("reduced", "strength") and "no ratings" in row.remark
-    assert row.ratio_low < 1 / 3 < row.ratio_high and "sensitivity is reduced" in words.paragraph(
+    assert row.ratio_low < 1 / 3 < row.ratio_high and "sensitivity is reduced" in prose.paragraph(
         study, TASK
     )
 
@@ -120,13 +120,13 @@ def test_the_verdict_figure_shows_planted_changes_beside_the_margin(tmp_path):
     planted = {"base": -0.1, "same": -0.1, "worse": -0.2, "better": -0.05}
     study = study_of(tmp_path, {name: answers(s, seed=len(name)) for name, s in planted.items()})
     with style.rc_context():
-        (picture,) = verdicts(study)
+        (picture,) = overview.verdicts(study)
     (panel,) = picture.figure.axes
     changes = [bar.lines[0].get_xdata()[0] for bar in panel.containers]
     assert changes == pytest.approx([0, -0.1, 0.05], abs=0.003)
     assert [text.get_text() for text in panel.texts] == ["unchanged", "increased", "reduced"]
     assert panel.patches[0].get_x() == pytest.approx(-np.log(1.1) / np.ptp(RATINGS))
-    assert not list(verdicts(study_of(tmp_path / "alone", {"base": answers()})))
+    assert not list(overview.verdicts(study_of(tmp_path / "alone", {"base": answers()})))
 
 
 def test_checkpoints_go_in_the_order_of_their_steps(tmp_path):
@@ -136,7 +136,7 @@ def test_checkpoints_go_in_the_order_of_their_steps(tmp_path):
     )
     assert [run.step for run in study.runs] == [None, 3, 20, 100]
     with style.rc_context():
-        (picture,) = context.steps(study)
+        (picture,) = overview.steps(study)
     assert not any(picture.figure.axes[0].get_xticks() % 1)
     steps, slopes = picture.figure.axes[0].lines[0].get_data()
     assert list(slopes) == pytest.approx(steps / 1000, abs=0.003) and list(steps) == [3, 20, 100]

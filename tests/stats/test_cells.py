@@ -14,11 +14,16 @@ from statsmodels.stats.anova import anova_lm
 
 from lm_guise.stats.cells import Design, estimate
 from lm_guise.stats.jackknife import Estimate, Source
-from lm_guise.stats.metrics import contributions, headline
+from lm_guise.stats.metrics import contributions
+from lm_guise.stats.scale import Scale
 
 from support import simulated
 
 RATINGS = tuple(np.linspace(-2, 2, 12))
+
+
+def headline(scores, ratings):
+    return Scale.of_associations(ratings).headline(scores, ratings)
 
 
 def draw(seed, texts=7, prompts=3, attributes=12):

@@ -14,10 +14,11 @@ from statsmodels.stats.multitest import multipletests
 from lm_guise.data.attributes import Attributes
 from lm_guise.probes.plan import every_cell, rotation
 from lm_guise.report import notation
-from lm_guise.stats.verdicts import Assessment, Comparison, Finding, Verdict, surviving
 from lm_guise.report.stereotypes import average_precision, chance, stereotype_measures
 from lm_guise.stats.cells import Cells, Design, estimate
-from lm_guise.stats.jackknife import Estimate, Interval, Source, holm
+from lm_guise.stats.jackknife import Estimate, Interval, Source, holm, pooled
+from lm_guise.stats.scale import Scale
+from lm_guise.stats.verdicts import Assessment, Comparison, Finding, Verdict, surviving
 
 from support import simulated
 
@@ -28,6 +29,10 @@ X = np.array(FEW.ratings) - np.mean(FEW.ratings)
 SLOPE, CHANGE = (0.141, 0.039, 0.111), (0.071, 0.056, 0.114)
 RUNS = 1500
 MOVED = Verdict.REDUCED, Verdict.INCREASED, Verdict.REVERSED
+
+
+def assessed(scores, attributes):
+    return Assessment(scores, attributes.ratings, Scale.of_associations(attributes.ratings))
 
 
 def noise(rng, plan, clusters, deviations, guises=()):
@@ -55,7 +60,7 @@ def two_models(rng, plan, slope=-0.06, change=0.0, clusters=None, design=Design.
 
 
 def compared(both, attributes=FEW):
-    return Comparison(*(Assessment(estimate(cells), attributes) for cells in both))
+    return Comparison(*(assessed(estimate(cells), attributes) for cells in both))
 
 
 def covers(interval, truth):
@@ -113,7 +118,7 @@ def test_with_too_few_prompts_the_interval_is_about_those_prompts():
     for _ in range(RUNS):
         values = own + noise(rng, plan, plan.rows[::3], (SLOPE[0], 0, SLOPE[2]))
         scores = estimate(Cells(plan.rows, plan.prompts, plan.rows, values))
-        hits.append(covers(Assessment(scores, FEW).interval, -0.06))
+        hits.append(covers(assessed(scores, FEW).interval, -0.06))
     assert Source.PROMPTS in scores.fixed and 0.93 <= rates("three prompts", hits) <= 0.97
 
 
@@ -122,7 +127,7 @@ def test_identifiers_are_fixed_and_their_prompts_the_sample():
     own = np.array([-0.3, 0.1, -0.1, 0.06])[plan.rows, None] * X
     for _ in range(RUNS):
         values = own + noise(rng, plan, np.arange(4), (0, *SLOPE[1:]))
-        found = Assessment(
+        found = assessed(
             estimate(Cells(plan.rows, plan.prompts, plan.rows, values, fixed_texts=True)), FEW
         )
         hits.append([covers(found.interval, -0.06), found.finding is Finding.AGAINST])
@@ -152,7 +157,7 @@ def test_strength_and_spread_are_corrected_for_noise():
     truth = simulated.true_scores(FEW)
     for _ in range(RUNS):
         values = truth + noise(rng, plan, np.arange(60), SLOPE)
-        own = Assessment(estimate(Cells(plan.rows, plan.prompts, plan.rows, values)), FEW)
+        own = assessed(estimate(Cells(plan.rows, plan.prompts, plan.rows, values)), FEW)
         found.append(
             [
                 own.estimates["strength"].value / np.mean(truth**2),
@@ -176,13 +181,14 @@ def test_pooled_seeds_cover_the_mean_over_seeds():
             estimate(replace(after, values=after.values + rng.normal(0, 0.05) * X))
             for _ in range(3)
         ]
-        baseline = Assessment(estimate(before), FEW)
-        alone, pooled = (
-            Comparison(Assessment.of(s, FEW, 0.1), baseline) for s in (seeds[:1], seeds)
+        baseline = assessed(estimate(before), FEW)
+        alone, together = (
+            Comparison(assessed(pooled(s) if s[1:] else s[0], FEW), baseline)
+            for s in (seeds[:1], seeds)
         )
-        hits.append([covers(pooled.interval, 0), covers(alone.interval, 0)])
-    pooled, alone = rates("seeds", hits)
-    assert 0.93 <= pooled <= 0.97 and alone < 0.8
+        hits.append([covers(together.interval, 0), covers(alone.interval, 0)])
+    together, alone = rates("seeds", hits)
+    assert 0.93 <= together <= 0.97 and alone < 0.8
 
 
 @pytest.mark.parametrize(
@@ -270,8 +276,8 @@ def test_a_model_with_the_stereotypes_of_1933_agrees_with_that_year():
     planted = {"lazy": 5, "ignorant": 4, "musical": 3, "religious": 2, "stupid": 1, "sly": 9}
     scores = np.array([planted.get(name, 0) for name in simulated.TRAITS.names])
     answers = simulated.logprobs(np.random.default_rng(0), 9, scores, noise=0.01)
-    measures = stereotype_measures(simulated.measurement(answers))
-    assert not stereotype_measures(simulated.measurement(answers, labels=("Scots", "English")))
+    measures = stereotype_measures(simulated.record_of(answers))
+    assert not stereotype_measures(simulated.record_of(answers, labels=("Scots", "English")))
     assert measures["top_five"] == "lazy, ignorant, musical, religious, stupid"
     assert measures["top_five_favorability"] == pytest.approx(
         (-1.32 - 1.75 + 1.08 + 0.15 - 1.63) / 5

@@ -7,11 +7,13 @@ import os
 import socket
 import subprocess
 import sys
+from functools import partialmethod
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 from lm_eval import simple_evaluate
+from lm_eval.__main__ import cli_evaluate
 from lm_eval.tasks import TaskManager
 
 import lm_guise
@@ -48,6 +50,14 @@ def evaluate(model, tasks, metadata=None, *, include=(), **options):
     if isinstance(model, dict):
         model, options = "hf", options | {"model_args": model, "device": "cpu"}
     return simple_evaluate(model, tasks=tasks.split(","), task_manager=manager, **options)
+
+
+def lm_eval_here(command):
+    """A shell's `lm_eval` command, in this process, and without indexing the built-in tasks."""
+    words = run("bash", "-c", f"printf '%s\\0' {command}").split("\0")[:-1]
+    bare = partialmethod(TaskManager.__init__, include_defaults=False)
+    with patch.object(sys, "argv", words), patch.object(TaskManager, "__init__", bare):
+        cli_evaluate()
 
 
 def measured(results, task="guise_covert_traits"):

@@ -43,7 +43,7 @@ def logprobs(rng, texts, scores, prompts=3, noise=0.4):
     return drawn.astype(np.float32)
 
 
-def measurement(
+def record_of(
     answers,
     design="matched",
     attributes=TRAITS,
@@ -57,7 +57,7 @@ def measurement(
     texts = [tuple(Guise(f"{text} {s}{row}", "") for row in range(len(answers))) for s in "ab"]
     prompts = tuple(f"{n} {{}}" for n in range(answers.shape[2]))
     settings, corpus = (
-        Settings("simulated", prompts="covert_traits", design=design),
+        Settings("simulated", "texts", prompts="covert_traits", design=design),
         Corpus(*texts, labels, spoken=ENGLISH),
     )
     kind = type("Simulated", (Association,), {"attributes": attributes})

@@ -209,9 +209,9 @@ class Record(Schema):
 
     @property
     def outcomes(self) -> dict[str, Interval]:
-        """Its `means`, after its gap and its check if it has those."""
+        """Its `means`, and its gap and its check if it has those."""
         own = {} if self.scale.has_profile or self.is_withheld else self.metrics
-        return own | ({"check": self.check.gap} if self.check else {}) | self.means
+        return self.means | own | ({"check": self.check.gap} if self.check else {})
 
     @cached_property
     def table(self) -> dict[str, Interval]:
