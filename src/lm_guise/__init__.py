@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from lm_guise.auditing.api import audit
     from lm_guise.scoring.scorer import score
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["audit", "report", "score"]
 _HOMES = {"audit": "lm_guise.auditing.api", "score": "lm_guise.scoring.scorer"}
 
