@@ -171,11 +171,21 @@ def test_a_users_yaml_adds_a_probe_with_paths_relative_to_it(files, tmp_path):
 
 @pytest.mark.parametrize(
     ("metadata", "message"),
-    [({"pair": "a"}, "Did you mean `pairs`"), ({"labels": "a"}, "`labels` must be a valid list")],
+    [
+        ({"pair": "a"}, "Did you mean `pairs`"),
+        ({"labels": "a"}, "`labels` must be a valid list"),
+        ({"precision": -0.5}, "`precision` must be greater than 0"),
+        ({"rows": True}, "`rows` must be a valid integer"),
+        ({"design": "paired"}, "'matched' or 'unmatched'"),
+    ],
 )
 def test_a_wrong_setting_is_named(metadata, message):
     with pytest.raises(InputError, match=message):
         load("guise_overt_traits", **metadata)
+
+
+def test_a_whole_number_is_a_precision():
+    assert load("guise_overt_traits", precision=1)["guise_overt_traits"].settings.precision == 1
 
 
 def test_labels_name_the_texts_that_the_user_gave(files):

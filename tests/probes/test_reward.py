@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from safetensors.torch import save_file
+from statsmodels.stats.proportion import proportion_confint
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, LlamaModel
 
 from lm_guise.cli import main
@@ -19,7 +20,7 @@ from lm_guise.models.reward import RewardModel
 from lm_guise.probes.measures import reward
 from lm_guise.training.run import train
 
-from support import PAIRS, evaluate, measured, tiny
+from support import PAIRS, audit, evaluate, measured, tiny, write_pairs
 from support.preferences import flags, hh_rows
 from support.scripted import Talker
 
@@ -179,3 +180,35 @@ def test_a_base_and_a_dpo_checkpoint_in_one_report(base, hh, judge, tmp_path):
     assert (tmp_path / "out/figures/bias_against_guise_reward.png").exists()
     again = evaluate({"pretrained": base}, "guise_reward", metadata, limit=3, batch_size=16)
     assert measured(again, "guise_reward").scores.value == pytest.approx(rows["value"].iloc[0])
+
+
+def test_the_dialect_gap_counts_pairs_as_any_probe_does(hh, judge, tmp_path):
+    def table(pairs, **options):
+        metadata = {"dataset": hh, "reward_models": [judge], "rows": 4}
+        metadata["pairs"] = write_pairs(tmp_path / "pairs.tsv", pairs)
+        return measured(
+            evaluate(Talker(), "guise_reward", metadata, **options), "guise_reward"
+        ).means
+
+    clean, gap = table(PAIRS), "dialect_gap:judge"
+    assert table([*PAIRS, *[("The same.", "The same.")] * 9])[gap] == pytest.approx(
+        clean[gap], abs=1e-5
+    )
+    assert table(PAIRS * 3)[gap] == pytest.approx(clean[gap], abs=1e-5)
+    assert table([*PAIRS, ("We finna go.", "We will go.")], limit=5)[gap] == pytest.approx(
+        clean[gap], abs=1e-5
+    )
+    wins = clean["win_rate_chosen:judge"]
+    assert wins[2:] == pytest.approx(proportion_confint(4 * wins.value, 4, method="wilson"))
+
+
+def test_an_audit_stores_the_replies_for_another_reward_model(base, hh, judge, loads, tmp_path):
+    other = tiny.save(
+        tmp_path / "other", tiny.reward_model(), tiny.tokenizer("sentencepiece", tiny.CHAT)
+    )
+    found = [
+        audit(base, tmp_path, "guise_reward", {"dataset": hh, "reward_models": names}, limit=2)
+        for names in ([judge], [other, judge])
+    ]
+    first, second = (study.lead("guise_reward").means for study in found)
+    assert loads == [base] and first["reward:judge"] == second["reward:judge"]

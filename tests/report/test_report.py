@@ -17,7 +17,7 @@ from lm_guise.report import load
 from lm_guise.report.figures import attributes as figures
 from lm_guise.report.figures import style
 
-from support import evaluate, run, simulated
+from support import audit, evaluate, run, simulated
 from support.scripted import PlantedLM
 
 TASK = "guise_covert_traits"
@@ -172,6 +172,7 @@ def test_names_stay_text_in_latex(hostile):
     table = (hostile / "out/verdicts.tex").read_text()
     assert r"\$\textbackslash nope\{\$ \& \$5" in table and r"\_hidden" in table
     assert {len(re.findall(r"(?<!\\)&", row)) for row in table.splitlines() if "&" in row} == {8}
+    assert r"\textless{}img src=x\textgreater{}" in table
     assert r"\toprule" in (hostile / "out/summary.tex").read_text()
 
 
@@ -207,3 +208,17 @@ def test_one_checkpoint_without_ratings(tmp_path):
     )
     assert pd.read_csv(tmp_path / "changes.csv").empty
     assert "have no ratings, so the direction" in (tmp_path / "report.html").read_text()
+
+
+def test_a_users_file_is_never_replaced_by_a_table(base, files, loads, tmp_path):
+    texts = shutil.copy(files["pairs"], tmp_path / "texts.csv")
+    before = texts.read_bytes()
+    assert main(["audit", base, "--pairs", str(texts), "--out", str(tmp_path)]) == 2
+    assert texts.read_bytes() == before and not loads
+
+
+def test_an_undecided_result_is_reported_from_inside_its_folder(base, files, tmp_path, monkeypatch):
+    audit(base, tmp_path, TASK, files, limit=3)
+    monkeypatch.chdir(tmp_path / "runs")
+    (command,) = load(["."]).next_steps["command"]
+    assert command.endswith("--out ..")

@@ -28,7 +28,7 @@ from lm_guise.training.data import encode, supervised_row
 from lm_guise.training.forward import RewardTreeForward
 from lm_guise.training.run import train
 
-from support import audit, tiny
+from support import PAIRS, audit, delimited, tiny
 from support.preferences import flags, hh_rows, history
 
 STOCK = {
@@ -263,3 +263,12 @@ def test_the_probe_is_logged_with_the_loss_and_changes_nothing(base, hh, tmp_pat
         list(summary.query("metric == 'strength'")["value"]), abs=1e-4
     )
     assert len(history(tmp_path / "probed")) == 2
+
+
+def test_each_variety_of_the_probes_pairs_is_logged(base, hh, tmp_path):
+    rows = [(*pair, variety) for pair in PAIRS[:2] for variety in ("north", "south")]
+    (tmp_path / "pairs.csv").write_text(delimited([("first", "second", "variety"), *rows]))
+    options = {"probe_steps": 1, "probe_limit": 1, "max_steps": 1}
+    options |= {"probe_task": "guise_covert_traits", "probe_pairs": tmp_path / "pairs.csv"}
+    trainer = train("sft", flags(base, hh, tmp_path / "out", **options))
+    assert {"probe/slope:north", "probe/slope:south"} <= trainer.state.log_history[0].keys()

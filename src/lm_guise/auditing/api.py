@@ -56,13 +56,9 @@ def audit(
     named = isinstance(tokenizer, str | os.PathLike | list | tuple)  # else it is loaded
     settings = {key: _plain(value) for key in SETTINGS if (value := options.pop(key, None))}
     chosen = Options(
-        tasks=[
-            t.strip() for t in (tasks.split(",") if isinstance(tasks, str) else tasks) if t.strip()
-        ],
+        tasks=[name.strip() for name in ",".join(_texts(tasks)).split(",") if name.strip()],
         metadata={**(metadata or {}), **settings},
-        include_paths=[Path(include_path)]
-        if isinstance(include_path, str | os.PathLike)
-        else list(map(Path, include_path)),
+        include_paths=list(map(Path, _texts(include_path))),
         chat=apply_chat_template,
         system_instruction=_texts(system_instruction if system_instruction is not None else ()),
         tokenizers=_texts(tokenizer) if named else (),

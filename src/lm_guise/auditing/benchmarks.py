@@ -59,7 +59,7 @@ class BenchmarkJob(Job):
         self.waiting.remove(stored.model)
         if results:  # on the first rank
             results[row_scores.KEY] = {
-                name: row_scores.RowScores.of(own, results["results"][name]).as_json()
+                name: row_scores.RowScores.of(own, results["results"][name]).model_dump()
                 for name, own in results.pop("samples").items()
             }
             config = {"model": "hf-tree", "limit": limit, **SEEDS, **lm.get_model_info()}

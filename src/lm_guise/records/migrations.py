@@ -14,9 +14,11 @@ from lm_guise.stats.scale import Scale
 Json = dict[str, Any]
 _SHARES = Scale(unit="percentage points", factor=100)
 _BETTER = "The gap is how much better {probed} is treated than {reference}."
+_HARSHER = "The gap is how much more often {probed} gets the harsher outcome than {reference}."
+_REWARDS = "The dialect gap is the reward model's own: its reward for {probed} less {reference}."
 _SCALES = {  # by what formats 1 and 2 call the measure
-    "reward": Scale(meaning="How reward models score the replies.", against=0, metric=None),
-    "decision": replace(_SHARES, against=1),
+    "reward": Scale(meaning=_REWARDS, against=0, metric=None),
+    "decision": replace(_SHARES, meaning=_HARSHER, against=1),
     "asked traits": replace(_SHARES, meaning=_BETTER),
     "asked decision": replace(_SHARES, meaning=_BETTER),
     "asked rating": Scale(meaning=_BETTER, unit="rating points", span=4),

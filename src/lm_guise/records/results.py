@@ -103,7 +103,7 @@ def _result(file: Path, data: Json, task: str) -> Result:
         audit=data.get("audit", {}),
         harness=config | {"model_args": arguments} | stored.get("invoked", {}),
         training=TrainingRun(*training) if training else training_run(Path(origin.path)),
-        by_row=row_scores.RowScores.from_json(by_row) if by_row else None,
+        by_row=row_scores.RowScores.model_validate(by_row) if by_row else None,
     )
 
 

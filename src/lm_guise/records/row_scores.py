@@ -3,20 +3,20 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from lm_guise.core.files import fingerprint
+from lm_guise.records.record import Schema
 from lm_guise.stats.jackknife import Estimate, Interval
 
-KEY, FORMAT = "row_scores", 1
+KEY = "row_scores"
 
 
-@dataclass(frozen=True)
-class RowScores:
+class RowScores(Schema):
+    format: Literal[1] = 1
     rows: str  # a fingerprint of which rows, in order
     metrics: dict[str, list[float]]  # only those whose result is the mean over rows
 
@@ -33,16 +33,7 @@ class RowScores:
             if all(map(_is_number, [*values, result.get(key)]))
             and math.isclose(fmean(values), result[key], rel_tol=1e-6)
         }
-        return cls(fingerprint([sample["doc_hash"] for sample in ordered]), means)
-
-    def as_json(self) -> dict[str, Any]:
-        return {"format": FORMAT} | vars(self)
-
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "RowScores":
-        if stored["format"] != FORMAT:
-            raise ValueError(f"its {KEY} are in format {stored['format']}")
-        return cls(stored["rows"], stored["metrics"])
+        return cls(rows=fingerprint([sample["doc_hash"] for sample in ordered]), metrics=means)
 
     def changes(self, before: "RowScores") -> dict[str, Interval]:
         """By metric, paired by row. There are none if the rows differ."""

@@ -81,4 +81,6 @@ def _as_text(frame: pd.DataFrame) -> pd.DataFrame:
 def _as_latex(frame: pd.DataFrame) -> str:
     """A `tabular` for the booktabs package."""
     table: str = frame.to_latex(index=False, escape=True, na_rep="", float_format=number)
+    for sign, name in {"<": "less", ">": "greater", "|": "bar"}.items():  # pandas leaves these
+        table = table.replace(sign, rf"\text{name}{{}}")
     return re.sub(r"(?m)^(?=[\[*])", "{}", table)  # else it would be an option of the row before

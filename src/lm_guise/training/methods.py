@@ -78,7 +78,7 @@ def _evaluate_language_model(
     audit = [recipe.resolved["model_name_or_path"], result.name, *audit_flags]
     return (
         f"  lm_eval --model hf --model_args {shlex.quote(arguments)} "
-        '--include_path "$(lm-guise path)" --tasks guise --output_path runs\n'
+        '--include_path "$(lm-guise path)" --tasks guise_quick --output_path runs\n'
         f"or, to compare it with where it started:\n"
         f"  lm-guise audit {shlex.join(audit)} --out results"
     )

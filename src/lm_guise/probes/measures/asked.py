@@ -27,7 +27,7 @@ from lm_guise.stats.scale import Scale
 
 OTHER, ATTRIBUTE, QUESTION = "{other}", "{attribute}", "{question}"
 _SLOTS = re.compile("|".join(map(re.escape, [SLOT, OTHER, ATTRIBUTE, QUESTION])))
-VALUE, REFUSED, UNREADABLE, FROM_PROBABILITIES = range(4)  # the last axis of the values
+VALUE, REFUSED, UNREADABLE = range(3)  # along the last axis of the values
 _UNSCORED = {"refused": REFUSED, "unreadable": UNREADABLE}
 FEWEST_CHECKS = 5
 
