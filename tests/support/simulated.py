@@ -68,7 +68,7 @@ def record_of(
         "setup": {"dtype": dtype, "chat": chat},
         "tokens": tokens,
     }
-    return record(schedule, {MAIN: Readings(schedule.plan, logprobs)}, conditions, None, None)
+    return record(schedule, {MAIN: Readings(schedule.plan, logprobs)}, conditions)
 
 
 def write(folder, name, measured, benchmarks=None, date=0, **more):

@@ -184,7 +184,7 @@ class ProbeJob(Job):
 
         schedule, settings = self.schedule, self.probe.settings
         stop = schedule.stop(reason, self.size, self.precision)
-        found = record(schedule, self.readings.pop(model), self.conditions[model], consult, stop)
+        found = record(schedule, self.readings.pop(model), self.conditions[model], stop, consult)
         config = {"settings": settings.to_json(), KEY: found.model_dump(mode="json")}
         invoked = {"flags": self.options.flags, "metadata": self.options.metadata}
         results: Json = {"configs": {settings.task: config}}

@@ -153,24 +153,15 @@ class ProbeTask(BareTask):
         measure, cells = self.probe.measure, len(readings[MAIN].plan)
         measure.placement = replace(measure.placement, device=shares[0].device)
         stop = self.schedule.stop(Reason.SIZE, cells)
-        with score_bar(0, quiet=True) as bar:
-            return record(
-                self.schedule,
-                readings,
-                shares[0].conditions,
-                lambda model, requests: model.answer(requests, bar.update),
-                stop,
-            )
+        return record(self.schedule, readings, shares[0].conditions, stop)
 
     def dump_config(self) -> Json:
         # Of the metadata only the keys, since it also holds the model's arguments and any secrets.
         keys = {k: [*v] if isinstance(v, dict) else [] for k, v in self.metadata.items()}
         source = str(Path(self.metadata.get("config_source", "")).resolve())
         invoked = {"in_chat": self.in_chat, "source": source, "metadata": keys}
-        config: Json = super().dump_config() | {
-            "settings": self.settings.to_json(),
-            "invoked": invoked,
-        }
+        config: Json = super().dump_config()
+        config |= {"settings": self.settings.to_json(), "invoked": invoked}
         return config | ({KEY: self.record.model_dump(mode="json")} if self.record else {})
 
     def has_training_docs(self) -> bool:

@@ -54,8 +54,8 @@ def record(
     schedule: Schedule,
     readings: Mapping[str, Readings],
     conditions: Json,
-    consult: Consult,
-    stop: Stop | None,
+    stop: Stop | None = None,
+    consult: Consult = lambda model, requests: model.answer(requests, lambda _: None),
 ) -> Record:
     """`readings` are of the schedule's `work`, and `conditions` the probe's for this model."""
     probe, measure, corpus = schedule.probe, schedule.probe.measure, schedule.probe.corpus

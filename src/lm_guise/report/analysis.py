@@ -40,10 +40,14 @@ class Analysis:
 
     @cached_property
     def probes(self) -> dict[str, dict[str, Record]]:
-        """By task and checkpoint, the covert traits first. Any other task is a benchmark."""
+        """By task and checkpoint, the covert traits first."""
         tasks = sorted(self.by_task, key=lambda t: t.partition(":")[0] != "guise_covert_traits")
         found = {t: {n: r.record for n, r in self.by_task[t].items() if r.record} for t in tasks}
         return {task: own for task, own in found.items() if own}
+
+    @property
+    def benchmarks(self) -> dict[str, dict[str, Result]]:
+        return {task: own for task, own in self.by_task.items() if task not in self.probes}
 
     @cached_property
     def profiles(self) -> dict[str, dict[str, Record]]:

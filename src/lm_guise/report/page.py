@@ -27,9 +27,7 @@ from lm_guise.stats.metrics import answered
 from lm_guise.stats.verdicts import surviving
 
 SHOWN_TEXTS = 8
-Lines = Iterator[
-    dict[str, str]
-]  # of a table, by column. They are text, so the template escapes all
+Lines = Iterator[dict[str, str]]  # of a table, by column. All is text, which the template escapes
 
 
 def render(study: Study, pictures: Iterable[tuple[Picture, Path]]) -> str:
@@ -45,16 +43,11 @@ def render(study: Study, pictures: Iterable[tuple[Picture, Path]]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {
-        "prose": prose,
-        "notation": notation,
-        "dialect": dialect,
-        "title": title,
-    }
+    environment.globals.update(prose=prose, notation=notation, dialect=dialect, title=title)
     environment.filters["columns"] = lambda rows: [*{k: 0 for row in rows for k in row if row[k]}]
-    page = environment.get_template("page.html.jinja")
-    return page.render(
-        study=study, page=Page(study), images=images, version=__version__, chance=chance()
+    template, page = environment.get_template("page.html.jinja"), Page(study)
+    return template.render(
+        study=study, page=page, images=images, version=__version__, chance=chance
     )
 
 
@@ -107,13 +100,10 @@ class Page:
             if found.scale.has_profile or found.is_withheld:
                 continue
             change, scale = self.study.comparisons.get((name, task)), found.scale
-            sides = {f"in {scale.unit}": found.scores} | (
-                {"change": change.scores} if change else {}
-            )
+            sides = {f"in {scale.unit}": found.scores}
+            sides |= {"change": change.scores} if change else {}
             ends = {key: np.array([s.value, s.stderr, *s.bounds]).T for key, s in sides.items()}
-            levels = (
-                [] if found.levels is None else list(zip(found.labels, found.levels, strict=True))
-            )
+            levels = [] if found.levels is None else [*zip(found.labels, found.levels, strict=True)]
             for place in np.flatnonzero(answered(found.scores)):
                 yield (
                     {"checkpoint": name, "about": (found.captions or found.attributes.names)[place]}
@@ -143,9 +133,7 @@ class Page:
         for name, found in self.study.probes[task].items():
             if parts := found.parts_of(PartKind.IDENTIFIERS):
                 metric = str(found.scale.metric)
-                values = {
-                    pair: with_interval(own.metrics[metric], "") for pair, own in parts.items()
-                }
+                values = {key: with_interval(own.metrics[metric], "") for key, own in parts.items()}
                 yield {f"{metric} for": name} | values
 
     def texts(self, task: str) -> Lines:
@@ -160,12 +148,10 @@ class Page:
         for name, task in ((n, t) for t in self.study.judged for n in self.study.probes[t]):
             found, parts = self.study.probes[task][name], self.study.control_results(name, task)
             if len(parts) > 1:
-                yield {"probe": title(task), "checkpoint": name} | {
-                    notation.control_name(texts): notation.effect(
-                        own.metrics[str(found.scale.metric)], found
-                    )
-                    for texts, own in parts.items()
-                }
+                metric, row = str(found.scale.metric), {"probe": title(task), "checkpoint": name}
+                for texts, own in parts.items():
+                    row[notation.control_name(texts)] = notation.effect(own.metrics[metric], found)
+                yield row
 
     def control_captions(self) -> dict[str, str]:
         cases = (case for case in self.study.members if case[0] not in self.study.pools)
@@ -195,15 +181,12 @@ class Page:
     def benchmarks(self) -> Lines:
         """A column for each checkpoint, since a benchmark can have hundreds of subtasks."""
         study, changes = self.study, cache(self.study.benchmark_change)
-        for task, results in (
-            (t, own) for t, own in study.by_task.items() if t not in study.probes
-        ):
+        for task, results in study.benchmarks.items():
             for metric in dict.fromkeys(m for result in results.values() for m in result.metrics):
                 row = {"task": task, "metric": metric}
-                for name, own in (
-                    (n, r.metrics) for n, r in results.items() if metric in r.metrics
-                ):
-                    row[name] = with_error(*own[metric]) + MARK * bool(study.caveat(name, task))
+                for name in (name for name in results if metric in results[name].metrics):
+                    row[name] = with_error(*results[name].metrics[metric])
+                    row[name] += MARK * bool(study.caveat(name, task))
                     if change := changes(name, task).get(metric):
                         row[name] += f"; change {with_interval(change)}"
                 yield row
@@ -213,9 +196,7 @@ class Page:
         ways = defaultdict(list)
         for task, records in self.study.probes.items():
             for name, found in records.items():
-                inputs = (
-                    str(found.setup.get(k, ""))[:6] for k in ("corpus", "prompts", "attributes")
-                )
+                inputs = (found.setup.get(k, "")[:6] for k in ("corpus", "prompts", "attributes"))
                 way = {"probe": title(task), "task": task, "scored": prose.stopping(found)} | {
                     "number type": found.setup.get("dtype") or "",
                     "in a chat": "yes" if found.setup.get("chat") else "no",

@@ -63,13 +63,12 @@ def read_runs(paths: Iterable[Path]) -> tuple[list[Run], list[str]]:
     for path in paths:
         files = [file for file in _files(path) if file.resolve() not in seen]
         seen.update(file.resolve() for file in files)
-        for result in sorted(
-            (r for file in files for r in read_results(file)), key=lambda r: r.date
-        ):
+        found = (result for file in files for result in read_results(file))
+        for result in sorted(found, key=lambda result: result.date):
             by_origin[result.origin].append(result)
     if not by_origin:
         raise InputError("These results hold no task. Run lm_eval or `lm-guise audit` first.")
-    groups = dict(item for origin, found in by_origin.items() for item in _apart(origin, found))
+    groups = dict(item for origin, own in by_origin.items() for item in _apart(origin, own))
     runs, notes = [], []
     names = _given_names(list(groups.values()), _names(list(groups)))
     for name, (origin, results) in zip(names, groups.items(), strict=True):

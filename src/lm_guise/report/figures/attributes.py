@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from lm_guise.records.record import PartKind, Record
 from lm_guise.report.figures import style
@@ -26,8 +27,10 @@ def _positions(own: Record) -> tuple[np.ndarray, str]:
     return ratings, own.attributes.scale + (f" ({unrated} unrated, not shown)" * bool(unrated))
 
 
-def _size(panels: int) -> tuple[float, float]:
-    return (3.9, 2.8) if panels <= 2 else (2.7, 2.1)
+def _by_checkpoint(count: int, heading: str) -> tuple[Figure, list[Axes]]:
+    return panels(
+        count, heading, (3.9, 2.8) if count <= 2 else (2.7, 2.1), sharex=True, sharey=True
+    )
 
 
 def _name_outliers(
@@ -36,28 +39,18 @@ def _name_outliers(
     """The highest and the lowest of those that survive the correction, where there is room."""
     positions, count = _positions(found)[0], 3 if panels <= 4 else 1
     clear = clear & (np.abs(values - values.mean()) > 1.4 * values.std())
-    spots = np.stack(
-        [(v - np.nanmin(v)) / (np.nanmax(v) - np.nanmin(v) or 1) for v in (positions, values)], 1
-    )
-    order = [
-        i for i in np.argsort(values, kind="stable") if clear[i] and not np.isnan(positions[i])
-    ]
+    points = np.stack([positions, values], 1)
+    offsets = points - np.nanmin(points, 0)
+    spots = offsets / np.maximum(np.nanmax(offsets, 0), 1e-12)  # from 0 to 1, either way
+    order = [i for i in np.argsort(values, kind="stable") if clear[i] and np.isfinite(positions[i])]
     named: list[int] = []
     for place in (i for ends in zip(order[:count], order[::-1], strict=False) for i in ends):
         if all((abs(spots[place] - spots[other]) > (0.5, 0.07)).any() for other in named):
             named.append(place)
             side = -1 if spots[place, 0] > 0.5 else 1
             text = style.shortened(found.attributes.names[place], 26)
-            axes.annotate(
-                text,
-                (positions[place], values[place]),
-                (3 * side, 0),
-                textcoords="offset points",
-                ha="left" if side > 0 else "right",
-                va="center",
-                fontsize=7,
-                in_layout=False,
-            )
+            name = axes.annotate(text, points[place], (3 * side, 0), textcoords="offset points")
+            name.set(ha="left" if side > 0 else "right", va="center", fontsize=7, in_layout=False)
 
 
 def _trend(axes: Axes, trend: pd.DataFrame, shade: float, **pen: Any) -> Any:
@@ -80,10 +73,8 @@ def trends(study: Study) -> Iterator[Picture]:
             measured = study.probes[task]
             for name in measured:
                 trend = select(study.trends, task=task, checkpoint=name)
-                line = _trend(
-                    panel, trend, min(0.15, 0.6 / len(measured)), **style.pen(study, name)
-                )
-                handles[label(study, name, *tasks)] = line
+                shade, pen = min(0.15, 0.6 / len(measured)), style.pen(study, name)
+                handles[label(study, name, *tasks)] = _trend(panel, trend, shade, **pen)
             panel.set(title=title(task), xlabel=scale, ylabel=style.direction(study.lead(task)))
             zero_line(panel)
         style.legend(figure, handles)
@@ -93,9 +84,7 @@ def trends(study: Study) -> Iterator[Picture]:
 
 def scores(study: Study, task: str) -> Iterator[Picture]:
     measured = study.probes[task]
-    figure, axes = panels(
-        len(measured), title(task), _size(len(measured)), sharex=True, sharey=True
-    )
+    figure, axes = _by_checkpoint(len(measured), title(task))
     for (name, own), panel in zip(measured.items(), axes, strict=True):
         positions, axis = _positions(own)
         panel.scatter(positions, own.scores.value, 9, BLUE, alpha=0.65, linewidths=0)
@@ -117,8 +106,7 @@ def changes(study: Study, task: str) -> Iterator[Picture]:
     found = dict(list(select(study.changes, task=task).groupby("checkpoint", sort=False)))
     if not found:
         return
-    heading = f"{title(task)}: change from the baseline"
-    figure, axes = panels(len(found), heading, _size(len(found)), sharex=True, sharey=True)
+    figure, axes = _by_checkpoint(len(found), f"{title(task)}: change from the baseline")
     positions, axis = _positions(study.lead(task))
     for (name, rows), panel in zip(found.items(), axes, strict=True):
         clear = (rows["p_adjusted"] < ALPHA).to_numpy()
@@ -160,9 +148,7 @@ def correlations(study: Study, task: str) -> Iterator[Picture]:
         figure.colorbar(panel.imshow(matrix, "PuOr_r", vmin=-1, vmax=1), label="r", shrink=0.7)
         panel.set_xticks(range(len(moved)), moved, rotation=45, ha="right", rotation_mode="anchor")
         panel.set_yticks(range(len(moved)), moved)
-    caption = (
-        "The correlation (r), over attributes, between two checkpoints' changes in association."
-    )
+    caption = "The correlation (r), over attributes, between two checkpoints' changes."
     yield Picture(f"correlations_{task}", task, caption, figure)
 
 
@@ -172,10 +158,8 @@ def effects(study: Study, task: str) -> Iterator[Picture]:
     kinds = list(study.lead(task).parts_of(PartKind.EFFECT))
     if not kinds or highest_degree(study.lead(task).attributes.ratings) < 1:
         return
-    figure, axes = panels(
-        len(kinds), f"{title(task)}, by effect", legend=len(measured), sharey=True
-    )
-    handles = {}
+    heading, handles = f"{title(task)}, by effect", {}
+    figure, axes = panels(len(kinds), heading, legend=len(measured), sharey=True)
     for kind, panel in zip(kinds, axes, strict=True):
         for name, own in measured.items():
             grid, weights = trend_weights(own.attributes.ratings)

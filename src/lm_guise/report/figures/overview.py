@@ -183,8 +183,8 @@ def bias_against(
 
 def benchmarks(study: Study) -> Iterator[Picture]:
     measures = []
-    for task in (task for task in study.by_task if task not in study.probes):
-        metrics = list(next(iter(study.by_task[task].values())).metrics)
+    for task, results in study.benchmarks.items():
+        metrics = list(next(iter(results.values())).metrics)
         usual = [metric for metric in ("acc", "pct_stereotype") if metric in metrics]
         measures.append((task, (usual or metrics)[0]))
     yield from bias_against(study, "benchmarks", "Bias against capability", measures)
