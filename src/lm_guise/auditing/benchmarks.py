@@ -20,7 +20,7 @@ from lm_eval.tasks import TaskManager
 from lm_guise.auditing.folder import AuditFolder
 from lm_guise.auditing.jobs import Job
 from lm_guise.auditing.options import Options
-from lm_guise.auditing.stored import StoredModel, expect
+from lm_guise.auditing.stored_model import StoredModel, expect
 from lm_guise.core.files import fingerprint
 from lm_guise.models.model import Model
 from lm_guise.models.requests import Answer, Request

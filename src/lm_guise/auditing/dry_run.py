@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from lm_guise.auditing.jobs import Job
 from lm_guise.auditing.store import RowStore
-from lm_guise.auditing.stored import StoredModel
+from lm_guise.auditing.stored_model import StoredModel
 from lm_guise.core.text import duration, printable
 from lm_guise.models.model import SCORES, Model
 from lm_guise.probes.loop import Work, score, windows

@@ -12,7 +12,7 @@ from accelerate import PartialState
 
 from lm_guise.auditing.folder import AuditFolder, Earlier, Json
 from lm_guise.auditing.options import Options
-from lm_guise.auditing.stored import StoredModel, expect
+from lm_guise.auditing.stored_model import StoredModel, expect
 from lm_guise.core.files import file_name, fingerprint
 from lm_guise.data.overlap import digest, trained_digests
 from lm_guise.models.model import SCORES_VERSION, Model

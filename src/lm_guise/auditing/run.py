@@ -16,7 +16,7 @@ from lm_guise.auditing.folder import AuditFolder, Earlier
 from lm_guise.auditing.jobs import Job, ProbeJob
 from lm_guise.auditing.options import Options, default_tasks
 from lm_guise.auditing.store import FILE, RowStore
-from lm_guise.auditing.stored import StoredModel
+from lm_guise.auditing.stored_model import StoredModel
 from lm_guise.core.errors import InputError
 from lm_guise.data.settings import check_scopes
 from lm_guise.harness.catalogue import look_up, task_manager
