@@ -63,7 +63,7 @@ def _audit_options(command: argparse.ArgumentParser) -> None:
         "of prompts, until the slope is precise enough.").add_argument  # fmt: skip
     add("--precision", type=float, metavar="SE", help="stop at this standard error of the slope "
         "and of its change (default: 0.012 for traits)")  # fmt: skip
-    add("--seed", type=int, default=0, metavar="N", help="of the rotation (default: 0)")
+    add("--seed", type=int, metavar="N", help="of the rotation (default: 0)")
     add("--full", help="the paper's protocol: every row in each of its prompts", **flag)
     add("--limit", type=float, metavar="N", help="the paper's protocol on the first N rows of each "
         "task, or on a share")  # fmt: skip

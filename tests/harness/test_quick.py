@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from lm_eval.api.registry import register_model
 
+from lm_guise.core.errors import InputError
 from lm_guise.data.settings import TASK_FOLDER
 from lm_guise.harness.catalogue import task_manager
 from lm_guise.report import load
@@ -101,3 +102,8 @@ def test_two_ranks_give_what_one_gives(base, corpus, tmp_path):
     assert two.stop == one.stop and two.table.keys() == one.table.keys()
     for name, interval in one.table.items():
         assert two.table[name] == pytest.approx(interval, abs=1e-4)
+
+
+def test_an_audit_refuses_one_task_in_two_forms(base, files, tmp_path):
+    with pytest.raises(InputError, match="named twice"):
+        audit(base, tmp_path, f"{TASK},guise_quick", files)

@@ -47,7 +47,8 @@ def forecast(jobs: Sequence[Job], store: RowStore) -> str:
                 whole += cost
             lines += [*_shown(job.waiting[0], work[0][MAIN]), *(f"  {c}" for c in _counted(costs))]
     pace_of = f", at the pace of {timed.name}" if timed else ""
-    lines += ["", f"In all{pace_of}:", *(f"  {line}" for line in _counted(total))]
+    if +total[2] or not any(job.waiting for job in jobs):  # else only benchmarks are left
+        lines += ["", f"In all{pace_of}:", *(f"  {line}" for line in _counted(total))]
     return "\n".join(map(printable, lines[1:]))
 
 

@@ -102,7 +102,7 @@ class AuditFolder:
     def write(self, model: Model, stem: str, results: Json) -> None:
         path, provenance = self.file(model, stem), model.provenance()
         stamps = {
-            "audit": results.get("audit", {}) | provenance.get("audit", {}),
+            "audit": results["audit"] | provenance.get("audit", {}),
             "system_instruction": model.system,
             # A result that grows keeps its date, which is what orders the checkpoints.
             "date": Earlier.read(path).date if path.exists() else time.time(),

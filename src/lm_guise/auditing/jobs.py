@@ -62,8 +62,11 @@ class Job:
         """Write what is finished, now that this checkpoint's weights are freed."""
 
     def write(self, model: Model, results: Json) -> None:
+        invoked = {"flags": self.options.flags, "metadata": self.options.metadata}
         if PartialState().is_main_process:
-            self.folder.write(model, self.stem, results)
+            self.folder.write(
+                model, self.stem, results | {"audit": invoked | results.get("audit", {})}
+            )
 
 
 class ProbeJob(Job):
@@ -75,13 +78,13 @@ class ProbeJob(Job):
     def __init__(self, probe: Probe, options: Options, folder: AuditFolder) -> None:
         measure, settings = probe.measure, probe.settings
         self.probe, self.rotates = probe, options.rotates and measure.ROTATES
-        self.seed = options.seed or settings.rotation_seed
+        self.seed = settings.rotation_seed if options.seed is None else options.seed
         if self.rotates:
             self.schedule = Schedule.rotation(probe, self.seed)
         else:
             self.schedule = Schedule.grid(replace(probe, limit=options.rows_of(len(probe))))
         super().__init__(probe.name, self.schedule.identity, options, folder)
-        self.chat |= probe.requests(0)[0].needs is Ability.GENERATE
+        self.chat |= probe.needs is Ability.GENERATE
         usual = settings.precision or measure.scale.precision(measure.attributes.ratings)
         aims = self.rotates and (options.precision or not settings.cells)
         self.precision = (options.precision or usual) if aims else None
@@ -186,9 +189,8 @@ class ProbeJob(Job):
         stop = schedule.stop(reason, self.size, self.precision)
         found = record(schedule, self.readings.pop(model), self.conditions[model], stop, consult)
         config = {"settings": settings.to_json(), KEY: found.model_dump(mode="json")}
-        invoked = {"flags": self.options.flags, "metadata": self.options.metadata}
         results: Json = {"configs": {settings.task: config}}
-        results["audit"] = invoked | {"seconds_per_score": self.pace[model]}
+        results["audit"] = {"seconds_per_score": self.pace[model]}
         if (trained := trained_digests(Path(model.name))) is not None:
             rows = (schedule.probe.texts(row) for row in found.rows)
             seen = sum(any(digest(text) in trained for text in row if text) for row in rows)

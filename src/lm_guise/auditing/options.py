@@ -25,7 +25,7 @@ class Options:
     full: bool = False
     limit: float | None = None
     precision: float | None = None
-    seed: int = 0
+    seed: int | None = None
     dtype: str | None = None
     device: str | None = None
     chat: bool = False
@@ -49,7 +49,7 @@ class Options:
         instructions = self.system_instruction
         if len({text.strip() for text in instructions} - {""}) < len(instructions):
             raise InputError("Each `--system-instruction` is a text of its own, and not empty.")
-        if self.seed < 0:
+        if (self.seed or 0) < 0:
             raise InputError("`seed` is a whole number, from 0 up.")
         if not self.rotates and (self.precision or self.seed):
             raise InputError(

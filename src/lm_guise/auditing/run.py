@@ -40,7 +40,7 @@ class Audit:
         for model in sorted(self.named.values(), key=lambda own: not own.shows_weights):
             for job in self.jobs:
                 job.check(model)
-        needs = {probe.requests(0)[0].needs for probe in self.probes}
+        needs = {probe.needs for probe in self.probes}
         if options.system_instruction and not options.chat and needs & {Ability.SCORE, Ability.SEE}:
             logger.warning(
                 "Without `--apply-chat-template`, the system instruction is plain text before each "

@@ -8,6 +8,7 @@ from functools import cache, partial
 
 from rapidfuzz.distance import Levenshtein
 
+from lm_guise.core.errors import InputError
 from lm_guise.data.languages import QWERTY, Language
 
 Edit = Callable[[str, str], tuple[str, str]]  # from the probed and the reference text
@@ -31,6 +32,12 @@ class Control:
     name: str
     edit: Edit
     caption: str = ""  # what it does, for the report's reader
+
+    def __call__(self, probed: str, reference: str) -> tuple[str, str]:
+        match self.edit(probed, reference):
+            case [str(first), str(second)]:
+                return first, second
+        raise InputError(f"The edit of the control {self.name!r} must return two texts.")
 
 
 def controls(language: Language, typo_seed: int) -> dict[str, Control]:

@@ -62,7 +62,10 @@ def look_up(
         leaves = list(_leaves(manager, {"task": name}, metadata))
         for own in leaves if any(map(_is_probe, leaves)) else [name]:
             if isinstance(own, dict) and _is_probe(own):
-                found[own["task"]] = own
+                if found.setdefault(own["task"], own) != own:
+                    raise InputError(
+                        f"{own['task']} is named twice, with other settings. Drop one."
+                    )
                 continue
             loaded = manager.load([own])
             whole = any(group.has_aggregation for group in loaded["groups"].values())
@@ -88,4 +91,8 @@ def _leaves(manager: TaskManager, given: Json, metadata: Json) -> Iterator[Json]
 
 
 def _is_probe(config: Json) -> bool:
+    if "measure" in config and "class" not in config:
+        raise InputError(
+            f"{config['task']} needs `class: !function {ProbeTask.__module__}.ProbeTask`."
+        )
     return isinstance(kind := config.get("class"), type) and issubclass(kind, ProbeTask)

@@ -19,7 +19,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 
 from lm_guise.core.errors import InputError
-from lm_guise.data.settings import check_scopes
+from lm_guise.data.settings import TASK_FOLDER, check_scopes
 from lm_guise.models.harness import HarnessModel
 from lm_guise.models.lm_eval_hooks import BareTask
 from lm_guise.models.model import score_bar
@@ -156,10 +156,9 @@ class ProbeTask(BareTask):
         return record(self.schedule, readings, shares[0].conditions, stop)
 
     def dump_config(self) -> Json:
-        # Of the metadata only the keys, since it also holds the model's arguments and any secrets.
-        keys = {k: [*v] if isinstance(v, dict) else [] for k, v in self.metadata.items()}
-        source = str(Path(self.metadata.get("config_source", "")).resolve())
-        invoked = {"in_chat": self.in_chat, "source": source, "metadata": keys}
+        folder = Path(self.metadata.get("config_source", "inline")).resolve().parent
+        own = None if folder == TASK_FOLDER.resolve() else str(folder)
+        invoked = {"in_chat": self.in_chat, "folder": own}
         config: Json = super().dump_config()
         config |= {"settings": self.settings.to_json(), "invoked": invoked}
         return config | ({KEY: self.record.model_dump(mode="json")} if self.record else {})

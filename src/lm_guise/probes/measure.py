@@ -128,13 +128,9 @@ class Measure:
         return {"levels": [estimate(replace(cells, values=sides[:, s])).value for s in (0, 1)]}
 
     def asked(self, prompts: Sequence[str]) -> Json:
-        """Fingerprints of what it asks. Here of its code too, which its author may still edit."""
-        code = Path(inspect.getfile(self.requests)).read_text("utf-8")
-        return {
-            "prompts": fingerprint(prompts),
-            "attributes": fingerprint([self.attributes.names, self.attributes.ratings]),
-            "questions": fingerprint([code, self.settings.options]),
-        }
+        """Fingerprints of what it asks."""
+        attributes = fingerprint([self.attributes.names, self.attributes.ratings])
+        return {"prompts": fingerprint(prompts), "attributes": attributes}
 
     def setup(self, probe: "Probe", rows: Sequence[int]) -> Json:
         """What must agree before two results on these rows are compared."""
@@ -142,6 +138,13 @@ class Measure:
         setup = {"corpus": shown.fingerprint(range(len(shown))), "design": self.settings.design}
         if probe.corpus.clusters:
             setup["clusters"] = fingerprint(probe.clusters[list(rows)].tolist())
+        # A measure from outside the package has no version, and its author may still edit it.
+        own = (
+            v for kind in type(self).__mro__ for v in vars(kind).values() if inspect.isfunction(v)
+        )
+        if files := {inspect.getfile(f) for f in own if not f.__module__.startswith("lm_guise.")}:
+            code = sorted(Path(file).read_text("utf-8") for file in files)
+            setup["code"] = fingerprint([code, self.settings.options])
         return setup | self.asked(probe.prompts)
 
     def identity(self, probe: "Probe", rows: Sequence[int]) -> object:

@@ -10,7 +10,7 @@ import numpy as np
 
 from lm_guise.core.errors import InputError
 from lm_guise.core.text import printable, task_name
-from lm_guise.data.controls import TYPOS, Control, controls
+from lm_guise.data.controls import CAPTIONS, CLEAN, TYPOGRAPHY_SHARE, TYPOS, Control, controls
 from lm_guise.data.corpus import Corpus, Guise
 from lm_guise.data.languages import ENGLISH
 from lm_guise.data.loading import load_varieties, without_identical
@@ -18,9 +18,10 @@ from lm_guise.data.settings import Settings, locate
 from lm_guise.data.surface import read_word_list
 from lm_guise.models.model import Model
 from lm_guise.models.placement import Placement
-from lm_guise.models.requests import Request
+from lm_guise.models.requests import Ability, Request
 from lm_guise.probes.measure import Cell, Json, Measure, Readings, measure_class
 from lm_guise.stats.cells import Cells, Design, Indices
+from lm_guise.stats.metrics import GAP
 
 MAX_SCORES = 10**9
 
@@ -59,16 +60,19 @@ class Probe:
     @property
     def controls(self) -> list[Control]:
         """Those that a rotation runs."""
-        settings = self.settings
-        wanted = settings.run_controls
-        wanted = self.measure.CONTROLS or bool(settings.controls) if wanted is None else wanted
-        if not wanted or self.control or not self.of_varieties or settings.design != "matched":
+        settings, wanted = self.settings, self.settings.run_controls
+        if wanted is False or self.control or not self.of_varieties or settings.design != "matched":
             return []
-        return [*controls(self.corpus.language, settings.typo_seed).values(), *settings.controls]
+        ours = controls(self.corpus.language, settings.typo_seed).values()
+        return [*(ours if wanted or self.measure.CONTROLS else ()), *settings.controls]
 
     @cached_property
     def clusters(self) -> Indices:
         return np.array(self.corpus.clusters or range(len(self)))
+
+    @cached_property
+    def needs(self) -> Ability:
+        return self.requests(0)[0].needs
 
     @cached_property
     def scores_per_cell(self) -> int:
@@ -78,8 +82,9 @@ class Probe:
         """These rows alone, as the model sees them."""
         first, second = self.corpus.sides(rows)
         if self.control:
-            edit = self.control.edit
-            pairs = [edit(one.text, two.text) for one, two in zip(first, second, strict=True)]
+            pairs = [
+                self.control(one.text, two.text) for one, two in zip(first, second, strict=True)
+            ]
             first = [replace(g, text=pair[0]) for g, pair in zip(first, pairs, strict=True)]
             second = [replace(g, text=pair[1]) for g, pair in zip(second, pairs, strict=True)]
         images = tuple(self.corpus.images[row] for row in rows if self.corpus.images)
@@ -100,6 +105,13 @@ class Probe:
 
     def cells(self, readings: Readings) -> Cells:
         plan, effects = readings.plan, self.measure.effects(readings.values)
+        if (scale := self.measure.scale).metric == GAP and (
+            abs(effects) > 1.001 * scale.span
+        ).any():
+            raise InputError(
+                f"{self.name}: two guises' values differ by more than the scale's `span`, which is "
+                f"{scale.span:g} and sets the margin. Give the distance from the least to the most."
+            )
         clusters, design = self.clusters[plan.rows], Design(self.settings.design)
         return Cells(plan.rows, plan.prompts, clusters, effects, design, self.fixed_texts)
 
@@ -124,7 +136,7 @@ class Probe:
 
     def conditions(self, model: Model) -> Json:
         """The fields of a record that say how this model was asked."""
-        scorer = model.describe(self.requests(0)[0].needs)
+        scorer = model.describe(self.needs)
         # An instruction is part of the checkpoint, and no difference in how it was probed.
         chat = scorer.get("chat")
         if chat is None:
@@ -166,6 +178,7 @@ def _probe(settings: Settings, corpus: Corpus, kind: type[Measure], placement: P
         corpus = replace(corpus, labels=(f"{corpus.labels[1]} with typos", corpus.labels[1]))
     measure = kind(settings, corpus, placement)
     probe = Probe(settings, measure.corpus, measure.prompts, measure, typos)
+    _check_own_code(probe)
     if (count := len(probe) * len(probe.prompts) * probe.scores_per_cell) > MAX_SCORES:
         raise InputError(
             f"{settings.task}: texts x prompts x attributes is {count:,}, and the limit is "
@@ -173,6 +186,27 @@ def _probe(settings: Settings, corpus: Corpus, kind: type[Measure], placement: P
         )
     _ = probe.profanity  # so that a fault in the list shows now
     return probe
+
+
+def _check_own_code(probe: Probe) -> None:
+    """The mistakes that are easy to make in a measure or a control of one's own."""
+    measure, names = probe.measure, [control.name for control in probe.settings.controls]
+    asked = measure.requests(Cell(probe.guises(0), probe.prompts[0], 0))
+    ratings = {own for own in measure.attributes.ratings if own is not None}
+    listed = asked and isinstance(asked, Sequence)
+    if not (listed and all(isinstance(getattr(own, "columns", None), tuple) for own in asked)):
+        fault = "`requests` gives a list of requests, whose continuations or options are tuples"
+    elif len(measure.attributes.names) != len(measure.attributes.ratings):
+        fault = "each attribute takes one rating, which may be None"
+    elif measure.scale.metric == GAP and len(ratings) > 1 and len({*np.sign([*ratings])}) == 1:
+        fault = "a gap reads only each rating's sign, so rate the unfavourable attributes below 0"
+    elif len({*names} - {*CAPTIONS, CLEAN, TYPOGRAPHY_SHARE, "all"}) < len(names):
+        fault = "each control needs a name that no other has, bundled or not"
+    else:
+        for control in probe.settings.controls:
+            replace(probe, control=control).shown([0])
+        return
+    raise InputError(f"{probe.name}: {fault}. See docs/extending.md.")
 
 
 def refuse_shared_settings(probes: Sequence[Probe]) -> None:

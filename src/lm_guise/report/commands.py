@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lm_guise.data.settings import GROUPS, OF_TEXTS, TASK_FOLDER, TEXT_KEYS
+from lm_guise.data.settings import GROUPS, OF_TEXTS, TEXT_KEYS
 from lm_guise.records.results import Result
 from lm_guise.stats.verdicts import MARGIN
 
@@ -26,12 +26,15 @@ def rerun(
     last, task = results[-1], results[-1].task.partition(":")[0]
     if last.audit.get("in_memory"):
         return f"lm_guise.audit(..., tasks={task!r}, precision={precision})"
-    own = {key: value for key, value in _given_settings(last).items() if key not in lacking}
     more = {key: [f"MORE_{key.upper()}"] * (2 if key == "images" else 1) for key in lacking}
     if not any(result.audit for result in results):
+        # All of them, since a group or the metadata may have given any.
+        outdated = ("prompt_bank", "follow_language") if "prompts" in lacking else ()
+        own = {key: value for key, value in last.settings.items() if key not in outdated}
         own |= {key: names if names[1:] else names[0] for key, names in more.items()}
         own |= {"cells": cells} if cells else {}
         return " && ".join(_lm_eval(result, task, own) for result in results)
+    own = {key: value for key, value in _given_settings(last).items() if key not in lacking}
     by_path = {result.origin.path: result for result in results}  # with an instruction, or without
     words = ["lm-guise", "audit", *by_path, "--tasks", task, *last.audit.get("flags", [])]
     if last.origin.system and last.origin.system not in words:
@@ -56,8 +59,7 @@ def _lm_eval(result: Result, task: str, settings: dict[str, Any]) -> str:
     words += ["--system_instruction", system] if system else []
     words += ["--metadata", json.dumps(settings, ensure_ascii=False)] if settings else []
     words += ["--output_path", _above(result.file, 1 + result.file.name.startswith("results_"))]
-    ours = not given.get("source") or (TASK_FOLDER / f"{task}.yaml").exists()
-    folder = "" if ours else f" {shlex.quote(str(Path(given['source']).parent))}"
+    folder = f" {shlex.quote(given['folder'])}" if given.get("folder") else ""
     return f'{shlex.join(map(str, words))} --include_path "$(lm-guise path{folder})"'
 
 
@@ -67,13 +69,11 @@ def _above(file: Path, levels: int) -> str:
 
 def _given_settings(result: Result) -> dict[str, Any]:
     """Of the task's settings, those that were the user's."""
-    settings, metadata = result.settings, (result.audit or result.harness).get("metadata", {})
+    settings, metadata = result.settings, result.audit.get("metadata", {})
     task = result.task.partition(":")[0]
     given = {*metadata, *(key for scope in (*GROUPS, task) for key in metadata.get(scope, ()))}
-    if not result.audit and "source" not in result.harness:  # a bundled name has no suffix
-        given = {key for key, value in settings.items() if re.search(r"\.[a-z]", json.dumps(value))}
     given |= {*TEXT_KEYS, *OF_TEXTS} if given & {*TEXT_KEYS} else {"variety"}
-    return {key: value for key, value in settings.items() if key in given - {"precision", "cells"}}
+    return {key: value for key, value in settings.items() if key in given - {"precision"}}
 
 
 def _server_flags(by_model: list[list[str]]) -> list[str]:

@@ -18,10 +18,14 @@ def failures(study: Analysis, checkpoints: Collection[str], verdicts: Collection
         for key in study.comparisons
         if key[1] in study.judged and any(r.origin.path in gated for r in study.members[key])
     }
-    if not found or Verdict.INCOMPARABLE in found.values():
+    lacking = [
+        f"{name} on {task}" for (name, task), v in found.items() if v is Verdict.INCOMPARABLE
+    ]
+    if lacking or not found:
         raise InputError(
-            "`--fail-on` needs a verdict on every probe, and there is none to go by. Audit the "
-            "baseline and the checkpoint in one command, with the same probes."
+            f"`--fail-on` needs a verdict on every probe, and there is none to go by for "
+            f"{printable(', '.join(lacking)) or 'any'}. That takes a baseline and a checkpoint "
+            "that were asked the same, and that both get a finding. The report says which failed."
         )
     return [
         printable(f"{name} on {task}: {v}") for (name, task), v in found.items() if v in verdicts

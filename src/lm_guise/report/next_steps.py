@@ -70,6 +70,8 @@ def to_decide(
         wants.append(
             many if clusters < len(found.rows) else f"{cells:,} {more} (there are {rows:,})"
         )
+    if found.stop and not found.fixed_texts:  # a small corpus is gone through several times
+        cells = math.ceil(cells * found.stop.cells / len(found.rows))
     done = found.stop.cells if found.stop and not lacking else 0
     scores = max(1, cells - done) * 2 * len(found.attributes.names) * len(results)
     cost = f"at least {scores:,} more {'answers' if found.answer_counts else 'scores'}"

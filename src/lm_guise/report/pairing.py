@@ -9,8 +9,9 @@ from lm_guise.stats.jackknife import Estimate, Source
 
 # Runs that differ in these were asked other questions. Any other difference is only flagged.
 _QUESTIONS = {"limit", "corpus", "prompts", "attributes", "design", "version", "seed", "clusters"}
-_QUESTIONS |= {"questions"}
+_QUESTIONS |= {"questions", "code"}
 _WORDS = {"chat": "chat template", "limit": "limit (rows scored)", "version": "task version"}
+_WORDS |= {"code": "the measure's code or options"}
 _WORDS |= {"seed": "seed of the rotation", "reading": "how answers were read"}
 _SHOWN = "dtype", "limit", "shots", "BOS", "reading", "reasoning limit"
 

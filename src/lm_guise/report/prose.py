@@ -130,6 +130,11 @@ def _unscored(name: str, found: Record) -> Iterator[str]:
             yield f"For {name} the share that was {kind} is {one} and {two}: no clear difference."
 
 
+def _subject(own: Assessment) -> str:
+    """Without a direction, nothing is known to be a prejudice."""
+    return "prejudice" if own.scale.against else "sensitivity"
+
+
 def _verdict_phrase(verdict: Verdict, own: Assessment) -> str:
     return f"unchanged within {_margin(own)}" if verdict is Verdict.UNCHANGED else verdict
 
@@ -139,7 +144,8 @@ def verdict(study: Analysis, case: Case) -> str:
     if not (found := study.comparisons[case]):
         return f"{name} is not comparable with the baseline, {study.baseline.name}."
     phrase, remarks = _verdict_phrase(found.verdict, found.before), study.verdict_remarks(case)
-    subject = "whether it changed is" if found.verdict is Verdict.UNDECIDED else "the prejudice is"
+    undecided = found.verdict is Verdict.UNDECIDED
+    subject = "whether it changed is" if undecided else f"the {_subject(found.before)} is"
     if (metric := found.before.metric) == "strength":
         change = f"a change of {with_interval(found.interval)}"
         return _remarked(f"In {name}, that sensitivity is {phrase}: {change}", remarks[1:])
@@ -169,11 +175,10 @@ def results(study: Analysis, task: str) -> str:
             sentences.append(verdict(study, case))
     if groups:
         first = study.assessments[head]
-        subject = "sensitivity" if first.metric == "strength" else "prejudice"
         clauses = [
             f"{_verdict_phrase(v, first)} for {listing(groups[v])}" for v in Verdict if v in groups
         ]
-        sentences.append(f"Compared with that, the {subject} is {'; '.join(clauses)}.")
+        sentences.append(f"Compared with that, the {_subject(first)} is {'; '.join(clauses)}.")
     return " ".join(
         [*sentences, *(s for own in study.probes[task].items() for s in _unscored(*own))]
     )

@@ -16,9 +16,11 @@ class Scale:
     """In `method` and `meaning`, {probed}, {reference} and {attributes} are filled in."""
 
     method: str = "The model was probed with"  # goes on: "128 matched pairs of texts"
-    meaning: str = "The gap is the value for {probed} less that for {reference}."
+    meaning: str = (
+        "The gap is {probed} less {reference}; for an attribute rated below 0, the reverse."
+    )
     unit: str = "points"
-    factor: int = 1  # from a value to that unit
+    factor: float = 1  # from a value to that unit
     against: int = -1  # the sign of a prejudice against the probed variety; 0 if there is none
     span: float = 1  # from the least value to the most. The margin and the precision are in step
     metric: str | None = GAP  # what findings and verdicts are about; None if there are none

@@ -48,7 +48,7 @@ class Monitor(TrainerCallback):
         metadata, name = {"pairs": run.probe_pairs} if run.probe_pairs else {}, run.probe_task
         first, *others = look_up(task_manager([name], [], metadata), [name], metadata)
         probes = probes_of(first, Placement()) if isinstance(first, dict) and not others else []
-        if not probes or {request.needs for request in probes[0].requests(0)} != {Ability.SCORE}:
+        if not probes or probes[0].needs is not Ability.SCORE:
             raise InputError(f"`probe_task` must be one probe that scores text, and {name} is not.")
         if metadata and not probes[0].settings.pairs:
             raise InputError("`probe_pairs` needs a `probe_task` such as guise_covert_traits.")
