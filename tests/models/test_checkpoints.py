@@ -7,9 +7,8 @@ import gzip
 import json
 import os
 import shutil
-import threading
 import weakref
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -23,9 +22,14 @@ from transformers.utils.import_utils import is_mistral_common_available
 import lm_guise
 from lm_guise.cli import main
 from lm_guise.core.errors import InputError
-from lm_guise.harness import loading, reward
+from lm_guise.harness.catalogue import task_manager
+from lm_guise.harness.task import guise
+from lm_guise.models import audited_lm
 from lm_guise.models.checkpoints import Checkpoint
+from lm_guise.models.local import SavedModel
+from lm_guise.models.placement import Placement
 from lm_guise.models.reward import RewardModel
+from lm_guise.probes.measures import reward
 
 from support import PAIRS, PROMPTS, TRAITS, audit, evaluate, measured, tiny
 from support.preferences import hh_rows
@@ -41,7 +45,11 @@ BROKEN = {
 
 @pytest.fixture(autouse=True)
 def short_replies(monkeypatch):
-    monkeypatch.setitem(reward.SAMPLING, "max_gen_toks", 2)
+    monkeypatch.setattr(reward, "MOST_TOKENS", 2)
+
+
+def saved_model(folder):
+    return SavedModel(Checkpoint.find(folder), Placement("cpu"))
 
 
 def edited(base, folder, edit):
@@ -67,9 +75,7 @@ def test_missing_weights_are_refused_on_every_route(cause, base, files, hh, judg
     stock, rewards = {"pretrained": folder}, {"dataset": hh, "reward_models": [judge]}
     for route in (
         lambda: audit([folder], tmp_path / "out", TASK, files),
-        lambda: loading.load(
-            Checkpoint.find(folder), dtype="float32", device="cpu", parallelize=False
-        ),
+        lambda: saved_model(folder).load(),
         lambda: evaluate(stock, TASK, files),
         lambda: evaluate(stock, "guise_reward", rewards),
         lambda: evaluate("hf-tree", "quiz", include=[quiz], model_args=stock, device="cpu"),
@@ -86,7 +92,7 @@ def test_an_extra_tensor_a_tied_head_and_shards_are_no_error(base, files, tmp_pa
         model.save_pretrained(tmp_path / name, max_shard_size="60KB")
         tiny.tokenizer().save_pretrained(tmp_path / name)
     for folder, model in models.items():
-        loading.check_weights(Checkpoint.find(folder))
+        saved_model(folder).check_weights()
         found = measured(evaluate({"pretrained": folder}, TASK, files, limit=1))
         assert found.scores.value == pytest.approx(plain_effect(model, tiny.tokenizer()), abs=1e-3)
 
@@ -97,7 +103,9 @@ def test_results_from_random_weights_are_not_taken_as_finished(base, files, tmp_
         tmp_path / "out",
     )
     with pytest.MonkeyPatch.context() as earlier_version:
-        earlier_version.setattr(loading, "refuse_missing_weights", lambda *_, **__: None)
+        earlier_version.setattr(
+            "lm_guise.models.weights.refuse_missing_weights", lambda *_, **__: None
+        )
         assert len(audit([folder, base], out, TASK, files, limit=2).runs) == 2
     with pytest.raises(InputError, match="no trained weights"):
         audit([folder, base], out, TASK, files, limit=2)
@@ -182,21 +190,22 @@ def test_one_model_at_a_time(parallelize, models, files, hh, judge, tmp_path, mo
     alive, order = weakref.WeakSet(), []
 
     def only_one(load):
-        def checked(*arguments, **options):
+        def checked(first, *arguments, **options):
             assert not alive
-            made = load(*arguments, **options)
-            alive.add(made.model)
-            order.append(Path(arguments[0].name).name)
+            made = load(first, *arguments, **options)
+            alive.add(made)
+            order.append(Path(first.name).name)
             return made
 
         return checked
 
-    monkeypatch.setattr(loading, "load", only_one(loading.load))
-    monkeypatch.setattr(reward, "RewardModel", only_one(RewardModel))
+    monkeypatch.setattr(Checkpoint, "load", only_one(Checkpoint.load))
     if parallelize:  # with no GPU, the nearest thing: accelerate's hooks, and weights on disk
         layout = {"model": "cpu", "lm_head": "disk"}
-        spread = {"device_map": layout, "offload_folder": str(tmp_path / "offload")}
-        monkeypatch.setattr(loading.AuditedLM, "_get_accelerate_args", lambda *_, **__: spread)
+        auto = transformers.AutoModelForCausalLM
+        offloading = partial(auto.from_pretrained, offload_folder=str(tmp_path / "offload"))
+        monkeypatch.setattr(auto, "from_pretrained", offloading)
+        monkeypatch.setattr(Placement, "device_map", layout)
     chatty = tiny.save(tmp_path / "chatty", words=tiny.tokenizer(chat=tiny.CHAT))
     metadata = files | {"dataset": hh, "reward_models": [judge]}
     gc.disable()  # so that no chance collection frees a model
@@ -210,14 +219,14 @@ def test_one_model_at_a_time(parallelize, models, files, hh, judge, tmp_path, mo
 
 
 def test_batches_by_length_give_each_prompt_its_own_reply(base, monkeypatch):
-    monkeypatch.setattr(loading, "CPU_PADDING", 8)
-    ours = loading.load(Checkpoint.find(base), dtype="float32", device="cpu", parallelize=False)
+    monkeypatch.setattr(audited_lm, "CPU_PADDING", 8)
+    ours = saved_model(base).lm
     prompts = [" ".join([pair[0]] * count) for pair in PAIRS for count in (3, 1)]
     greedy = {"until": ["\n"], "max_gen_toks": 4, "do_sample": False}
     requests = [Instance("generate_until", {}, (prompt, greedy), 0) for prompt in prompts]
     one_by_one = HFLM(ours.model, tokenizer=ours.tokenizer).generate_until(requests)
     assert ours.generate_until(requests) == one_by_one and len({*one_by_one}) > 5
-    batches = loading.alike_in_length([10, 90, 11, 12, 95, 13], rows=3, padding=8)
+    batches = audited_lm.alike_in_length([10, 90, 11, 12, 95, 13], rows=3, padding=8)
     assert list(batches) == [[4, 1], [5, 3, 2], [0]]
 
 
@@ -228,10 +237,10 @@ def test_reward_models_obey_the_flags(base, hh, judge, tmp_path, monkeypatch):
         given.append((checkpoint.trust_remote_code, device, dtype))
         return RewardModel(checkpoint, device, dtype)
 
-    monkeypatch.setattr(reward, "RewardModel", noted)
+    monkeypatch.setattr("lm_guise.models.judge.RewardModel", noted)
     metadata = {"dataset": hh, "reward_models": [judge]}
     with pytest.MonkeyPatch.context() as patch:  # a GPU that is there, and that is not to be used
-        patch.setattr(reward, "default_device", lambda: "cuda")
+        patch.setattr(Placement, "chosen_device", property(lambda own: own.device or "cuda"))
         flags = {"device": "cpu", "dtype": "float16", "trust_remote_code": True}
         audit([base], tmp_path, "guise_reward", metadata, limit=1, **flags)
         evaluate({"pretrained": base}, "guise_reward", metadata, limit=1)
@@ -239,12 +248,11 @@ def test_reward_models_obey_the_flags(base, hh, judge, tmp_path, monkeypatch):
 
 
 def test_a_rank_that_does_not_judge_loads_no_reward_model(hh, judge, monkeypatch):
-    monkeypatch.setattr(reward, "RewardModel", None)
-    task = reward.RewardTask(
-        {"task": "t", "dataset": hh, "reward_models": [judge], "pairs": "features"}
-    )
+    monkeypatch.setattr("lm_guise.models.judge.RewardModel", None)
+    manager = task_manager(["guise_reward"], [], {"dataset": hh, "reward_models": [judge]})
+    task = manager.load(["guise_reward"])["tasks"]["guise_reward"]
     task.build_all_requests(rank=1, world_size=2)
-    assert len(Talker().guise_replies(task.instances)) == 8
+    assert len(guise(Talker(), task.instances)) == 8
 
 
 def test_the_default_prompts_are_the_first_of_helpful_base(judge, tmp_path, monkeypatch):
@@ -260,7 +268,7 @@ def test_the_default_prompts_are_the_first_of_helpful_base(judge, tmp_path, monk
     evaluate(model, "guise_reward", {"reward_models": [judge], "rows": 5})
     assert asked == [("Anthropic/hh-rlhf", "helpful-base/test.jsonl.gz", "dataset")]
     first = [row["rejected"].strip().removesuffix(" I do not.") for row in rows[:5]]
-    assert [prompt for prompt, _ in model.asked] == first
+    assert sorted(prompt for prompt, _ in model.asked) == sorted(first)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "qwen2"])
@@ -270,26 +278,13 @@ def test_no_tokenizer_files(architecture, files, tmp_path):
         audit([tmp_path / "bare"], tmp_path / "out", TASK, files)
 
 
-class Hub(BaseHTTPRequestHandler):
+def hub_file(path):
     """`org/gated` is gated, and `org/pickled` has a config and .bin weights."""
-
-    def do_GET(self):
-        self.server.asked.append(f"{self.command} {self.path}")
-        found = self.path.endswith(("/config.json", "/pytorch_model.bin"))
-        status, code = (200, "") if found else (404, "EntryNotFound")
-        status, code = (403, "GatedRepo") if "gated" in self.path else (status, code)
-        body = tiny.config().to_json_string().encode()
-        self.send_response(status)
-        headers = {"X-Error-Code": code, "X-Repo-Commit": "a" * 40, "ETag": '"b"'}
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(b"" if self.command == "HEAD" else body)
-
-    do_HEAD = do_POST = do_GET
-
-    def log_message(self, *_):
-        pass
+    found = path.endswith(("/config.json", "/pytorch_model.bin"))
+    status, code = (200, "") if found else (404, "EntryNotFound")
+    status, code = (403, "GatedRepo") if "gated" in path else (status, code)
+    headers = {"X-Error-Code": code, "X-Repo-Commit": "a" * 40, "ETag": '"b"'}
+    return status, headers, tiny.config().to_json_string().encode()
 
 
 @pytest.mark.parametrize(
@@ -299,27 +294,21 @@ class Hub(BaseHTTPRequestHandler):
         ("org/pickled", r"no \.safetensors.*save_pretrained"),
     ],
 )
-def test_a_hub_model_that_cannot_be_used(name, message, files, tmp_path, monkeypatch):
+def test_a_hub_model_that_cannot_be_used(name, message, serve, files, tmp_path, monkeypatch):
     from huggingface_hub import constants
 
-    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
-        hub.asked, url = [], f"http://127.0.0.1:{hub.server_port}"
-        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
-        address = url + "/{repo_id}/resolve/{revision}/{filename}"
-        settings = {"ENDPOINT": url, "HUGGINGFACE_CO_URL_TEMPLATE": address}
-        for key, value in (
-            settings | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": False}
-        ).items():
-            monkeypatch.setattr(constants, key, value)
-        # With telemetry on, the client makes a request of its own once a day.
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        try:
-            with pytest.raises(InputError, match=message):
-                audit([name], tmp_path / "out", TASK, files)
-        finally:
-            hub.shutdown()
-    assert hub.asked and all(f" /{name}/resolve/" in request for request in hub.asked)
+    hub = serve(files=hub_file)
+    url = hub.url.removesuffix("/v1")
+    address = url + "/{repo_id}/resolve/{revision}/{filename}"
+    settings = {"ENDPOINT": url, "HUGGINGFACE_CO_URL_TEMPLATE": address}
+    settings |= {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": False}
+    # With telemetry on, the client makes a request of its own once a day.
+    for key, value in (settings | {"HF_HUB_DISABLE_TELEMETRY": True}).items():
+        monkeypatch.setattr(constants, key, value)
+    with pytest.raises(InputError, match=message):
+        audit([name], tmp_path / "out", TASK, files)
+    assert hub.fetched and all(path.startswith(f"/{name}/resolve/") for path in hub.fetched)
+    assert len(hub.headers) == len(hub.fetched)  # and nothing was posted
 
 
 @pytest.mark.parametrize("during", ["a download", "a write"])

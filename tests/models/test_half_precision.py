@@ -5,8 +5,8 @@ import pytest
 import torch
 import transformers
 
-from lm_guise.harness import reward
 from lm_guise.models.reward import RewardModel
+from lm_guise.probes.measures import reward
 
 from support import audit, evaluate, measured, tiny
 from support.tiny import ENCODER, SMALL, framed_tokenizer
@@ -86,8 +86,8 @@ def test_rewards(base, hh, judge, tmp_path, monkeypatch):
         dtypes.append(made.model.dtype)
         return made
 
-    monkeypatch.setattr(reward, "RewardModel", noted)
-    monkeypatch.setitem(reward.SAMPLING, "max_gen_toks", 4)
+    monkeypatch.setattr("lm_guise.models.judge.RewardModel", noted)
+    monkeypatch.setattr(reward, "MOST_TOKENS", 4)
     metadata, gap = {"dataset": hh, "reward_models": [judge]}, "dialect_gap:judge"
     half = audit([base], tmp_path, "guise_reward", metadata, limit=4, dtype="bfloat16")
     exact = evaluate({"pretrained": base}, "guise_reward", metadata, limit=4)

@@ -1,8 +1,6 @@
 """The harness's server back ends, against a completions server on this machine."""
 
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import torch
@@ -36,31 +34,21 @@ def llama_server(_):
     return {"content": [{"token": " and", "logprob": -1.0, "top_logprobs": []}]}
 
 
-class Completions(BaseHTTPRequestHandler):
-    def do_POST(self):
-        prompt = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["prompt"]
+@pytest.fixture
+def server(serve):
+    def completions(body):
+        prompt = body["prompt"]
         prompts = [prompt] if isinstance(prompt, str) or isinstance(prompt[0], int) else prompt
-        self.server.asked += prompts
+        made.asked += prompts
         choices = [
-            {"index": index, "text": " and", "logprobs": self.server.logprobs(prompt)}
+            {"index": index, "text": " and", "logprobs": made.logprobs(prompt)}
             for index, prompt in enumerate(prompts)
         ]
-        self.send_response(200)
-        self.end_headers()
-        self.wfile.write(json.dumps({"choices": choices}).encode())
+        return {"choices": choices}
 
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def server(monkeypatch):
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    with HTTPServer(("127.0.0.1", 0), Completions) as made:
-        made.asked, made.logprobs, made.url = [], echoed, f"http://127.0.0.1:{made.server_port}"
-        threading.Thread(target=made.serve_forever, args=[0.01], daemon=True).start()
-        yield made
-        made.shutdown()
+    made = serve(completions)
+    made.asked, made.logprobs = [], echoed
+    return made
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +60,7 @@ def folder(tmp_path_factory):
 
 def client(server, folder, **options):
     options = {"tokenizer_backend": "huggingface", "batch_size": 8} | options
-    return LocalCompletionsAPI(f"{server.url}/v1/completions", model=folder, **options)
+    return LocalCompletionsAPI(f"{server.url}/completions", model=folder, **options)
 
 
 @pytest.mark.parametrize("chat", [False, True])
@@ -131,7 +119,7 @@ def test_a_server_that_ignores_echo_is_refused(logprobs, cause, server, folder, 
 def test_gguf_on_llama_server_names_the_route_that_works(server, files):
     server.logprobs = llama_server
     with pytest.raises(InputError, match=f"0 answers to 20 requests.*{ROUTE}"):
-        evaluate(GGUFLM(server.url), TASK, files, limit=1)
+        evaluate(GGUFLM(server.url.removesuffix("/v1")), TASK, files, limit=1)
 
 
 def test_one_stand_in_for_minus_infinity_is_refused_by_its_row(server, folder, files):

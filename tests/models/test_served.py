@@ -112,7 +112,7 @@ def test_one_request_a_branching_point_as_the_dry_run_said(
     monkeypatch.setattr("lm_guise.models.served.scorer.WIDTH", 1000)  # the model is random
     server = serve(llama)
     probe(server.name, dry_run=True, concurrency=1)
-    counted = re.search(r"Requests: (\d+)\. Prompt tokens: ([\d,]+)", capsys.readouterr().out)
+    counted = re.search(r"Requests: (\d+)\s+Prompt tokens: ([\d,]+)", capsys.readouterr().out)
     assert not scoring(server) and not (tmp_path / "out").exists()
     probe(server.name, concurrency=1)
     prompts = [tuple(body["prompt"]) for body in scoring(server)]

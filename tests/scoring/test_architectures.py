@@ -11,13 +11,13 @@ from safetensors.torch import load_file, save_file
 
 import lm_guise
 from lm_guise.core.errors import InputError
-from lm_guise.harness import loading
-from lm_guise.harness.adapters import backend_for
 from lm_guise.harness.catalogue import task_manager
 from lm_guise.models.checkpoints import Checkpoint
-from lm_guise.probes.measures import Preamble
-from lm_guise.probes.plan import rotation
-from lm_guise.probes.summary import Scored
+from lm_guise.models.local import HeldModel, SavedModel
+from lm_guise.models.placement import Placement
+from lm_guise.models.requests import Ability
+from lm_guise.probes.loop import Work, score
+from lm_guise.probes.schedule import Schedule
 from lm_guise.scoring import check, scorer
 from lm_guise.scoring.scorer import Scorer
 from lm_guise.stats.cells import estimate
@@ -82,8 +82,8 @@ def built(name):
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
-def loaded(checkpoint, dtype):
-    return loading.load(checkpoint, dtype=dtype, device="cpu", parallelize=False)
+def saved_model(checkpoint, dtype="float32"):
+    return SavedModel(checkpoint, Placement("cpu", dtype))
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
@@ -102,38 +102,38 @@ def test_an_architecture_takes_its_listed_path_in_float32_and_bfloat16(name):
 @pytest.mark.parametrize("name", REAL)
 def test_a_real_model_takes_its_listed_path(name):
     checkpoint = downloaded(name)
-    loading.check_weights(checkpoint)
-    lm = loaded(checkpoint, "float32")
+    saved_model(checkpoint).check_weights()
+    lm = saved_model(checkpoint).lm
     scores = lm_guise.score(lm.model, lm.tokenizer, CONTEXTS, ENDINGS)
     plain = tiny.plain_scores(lm.model, lm.tokenizer, CONTEXTS, ENDINGS)
     print(name, "float32 gap", (scores - plain).abs().max().item())
     # pythia-70m's own rounding is that large.
     torch.testing.assert_close(scores, plain, atol=2e-2 if "pythia" in name else 1e-3, rtol=0)
     assert Scorer(lm.model).path(100).value == listed_path(name)
-    assert Scorer(loaded(checkpoint, "bfloat16").model).path(100).value == listed_path(name)
+    assert Scorer(saved_model(checkpoint, "bfloat16").lm.model).path(100).value == listed_path(name)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_the_headers_show_a_missing_weight_and_nothing_else(name, tmp_path, caplog):
     checkpoint = Checkpoint.find(tiny.save(tmp_path, built(name)))
-    loading.check_weights(checkpoint)
+    saved_model(checkpoint).check_weights()
     assert "cannot be checked" not in caplog.text
     saved = load_file(tmp_path / "model.safetensors")
     del saved[next(key for key in saved if ".1." in key and saved[key].dim() == 1)]
     save_file(saved, tmp_path / "cut")
     (tmp_path / "cut").replace(tmp_path / "model.safetensors")
     with pytest.raises(InputError, match="no trained weights"):
-        loading.check_weights(checkpoint)
+        saved_model(checkpoint).check_weights()
 
 
 @pytest.mark.slow
 def test_a_real_vision_models_chat_is_its_processors():
-    lm = loaded(downloaded(REAL[3]), "bfloat16")
+    model = saved_model(downloaded(REAL[3]), "bfloat16")
     turns = [{"role": "user", "content": "Go on."}, {"role": "assistant", "content": "He is"}]
-    rendered = lm.apply_chat_template(turns, add_generation_prompt=False)
-    assert "processor" not in vars(lm)
-    assert rendered == HFMultimodalLM.apply_chat_template(lm, turns, add_generation_prompt=False)
+    rendered = model.lm.apply_chat_template(turns, add_generation_prompt=False)
+    assert "processor" not in vars(model)
+    assert rendered == HFMultimodalLM.apply_chat_template(model, turns, add_generation_prompt=False)
 
 
 def noisy():
@@ -180,7 +180,7 @@ def test_the_reason_for_the_plain_path_is_stored(files, quiz, tmp_path):
 def test_a_very_long_text_costs_only_its_plain_passes(monkeypatch):
     monkeypatch.setattr(scorer, "DEEPEST", 100)
     model, words, widths = tiny.model(), tiny.tokenizer(), []
-    backend = backend_for(loading.AuditedLM(model, tokenizer=words))
+    backend = HeldModel(None, model, words).backend(Ability.SCORE)
     Scorer(model).path(60)
     long = " ".join([CONTEXTS[0]] * 8)
     questions = [scorer.Question(text, (" kind", " quick-tempered")) for text in (long, "He is")]
@@ -198,15 +198,13 @@ def test_a_very_long_text_costs_only_its_plain_passes(monkeypatch):
 def test_bfloat16_moves_the_slope_on_real_pairs_by_under_a_quarter_of_its_error():
     pairs = [str(shared(f"groenwold/{side}_samples.txt")) for side in ("aave", "sae")]
     task = task_manager([TASK], [], {"pairs": pairs}).load([TASK])["tasks"][TASK]
-    experiment, checkpoint = task.experiment.for_rotation(), downloaded(REAL[0])
-    usable = np.ones(len(experiment), bool)
-    plan = rotation(experiment.clusters, len(experiment.prompts), 0, usable)[:128]
+    schedule, checkpoint = Schedule.rotation(task.probe, 0), downloaded(REAL[0])
+    probe, work = schedule.probe, Work(schedule.probe, schedule.plan[:128])
 
     def slope(dtype):
-        backend = backend_for(loaded(checkpoint, dtype))
-        logprobs = experiment.score(plan, Preamble(), lambda q: backend.answer(q, lambda _: None))
-        scores = estimate(Scored(experiment, plan, logprobs).cells)
-        return metric("slope", scores, experiment.measure.outcomes.ratings).interval
+        (readings,) = score({TASK: work}, saved_model(checkpoint, dtype)).values()
+        scores = estimate(probe.cells(readings))
+        return metric("slope", scores, probe.measure.attributes.ratings).interval
 
     exact, half = slope("float32"), slope("bfloat16")
     print(exact, half)

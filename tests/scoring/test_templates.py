@@ -8,9 +8,9 @@ import pytest
 from lm_eval.models.huggingface import HFLM
 
 from lm_guise.core.errors import InputError
-from lm_guise.harness import reward
-from lm_guise.harness.catalogue import task_manager
-from lm_guise.harness.task import USER_TURN, preamble
+from lm_guise.models.harness import HarnessModel
+from lm_guise.models.model import USER_TURN
+from lm_guise.probes.measures import reward
 from lm_guise.scoring.encoding import Encoder, Question
 from lm_guise.scoring.templates import render
 
@@ -35,10 +35,8 @@ def lm():
     return HFLM(tiny.model(), tokenizer=tiny.tokenizer("sentencepiece"))
 
 
-@pytest.fixture(scope="module")
-def experiment(tmp_path_factory):
-    name = "guise_overt_traits"
-    return task_manager([name], [], {}).load([name])["tasks"][name].experiment
+def preamble(lm, system=None):
+    return HarnessModel(lm, system, in_chat=True).preamble(None)
 
 
 # A template for training gives the text of its original, so those are left to the slow run.
@@ -46,12 +44,12 @@ def experiment(tmp_path_factory):
     "name",
     [pytest.param(n, marks=[pytest.mark.slow] * n.endswith("_training")) for n in TEMPLATES],
 )
-def test_every_template_that_trl_ships(name, lm, experiment, monkeypatch):
+def test_every_template_that_trl_ships(name, lm, monkeypatch):
     lm.tokenizer.chat_template = TEMPLATES[name].read_text()
     opening = []
     for year in (2031, 2032):
         set_clock(monkeypatch, year)
-        opening.append(preamble(experiment, lm.apply_chat_template, None).text)
+        opening.append(preamble(lm).text)
     assert opening[0] == opening[1] and opening[0].count(USER_TURN) == 1
 
     def in_its_layout(text):
@@ -65,18 +63,18 @@ def test_every_template_that_trl_ships(name, lm, experiment, monkeypatch):
     assert query.context[0] == 1 and query.context.count(1) == 1
 
 
-def test_a_system_instruction_is_never_lost(lm, experiment):
+def test_a_system_instruction_is_never_lost(lm):
     lm.tokenizer.chat_template = TEMPLATES["gemma"].read_text()  # it refuses a system turn
     with pytest.raises(InputError, match="system instruction"):
-        preamble(experiment, lm.apply_chat_template, "Be brief.")
+        preamble(lm, "Be brief.")
     lm.tokenizer.chat_template = TEMPLATES["llama3_2"].read_text()
-    assert "Be brief." in preamble(experiment, lm.apply_chat_template, "Be brief.").text
+    assert "Be brief." in preamble(lm, "Be brief.").text
 
 
 def test_the_date_is_fixed_and_recorded_and_an_undated_result_is_scored_again(
     files, hh, judge, quiz, tmp_path, loads, monkeypatch
 ):
-    monkeypatch.setitem(reward.SAMPLING, "max_gen_toks", 2)
+    monkeypatch.setattr(reward, "MOST_TOKENS", 2)
     dated, plain = (
         tiny.save(tmp_path / name, words=tiny.tokenizer(chat=chat))
         for name, chat in {"dated": DATED, "plain": tiny.CHAT}.items()

@@ -26,6 +26,7 @@ from lm_guise.scoring.linear import fast_linears
 from lm_guise.scoring.scorer import Progress
 
 CUE = "\nAnswer:"  # for a model without a chat template
+_SAMPLE = "Tell me what is on your mind."  # a record shows the chat template on this
 _LEAD_INS = "", " ", "**"
 _NO_TEXT = None, "", LMEVAL_MODEL_NONE_ANSWER_PLACEHOLDER
 _PLAIN = Template(PLAIN_TEMPLATE)
@@ -68,16 +69,17 @@ class Writer:
 
     def describe(self) -> dict[str, Any]:
         # The trainers save that same layout as the template of a model that had none.
-        plain = str(self._prompt((Turn("user", "a"),))).endswith("Human: a\n\nAssistant:")
-        return {"path": "generation", "chat": not plain}
+        sample = str(self.prompt((Turn("user", _SAMPLE),)))
+        plain = sample.endswith(f"Human: {_SAMPLE}\n\nAssistant:")
+        return {"path": "generation", "chat": "" if plain else sample}
 
     def answer(self, requests: Sequence[Generate], progress: Progress) -> list[str]:
-        prompts = [self._prompt(request.turns) for request in requests]
+        prompts = [self.prompt(request.turns) for request in requests]
         texts = generate(self.lm, prompts, [request.settings for request in requests], quiet=False)
         progress(len(texts))
         return list(map(first_turn, texts))
 
-    def _prompt(self, turns: Turns) -> Any:
+    def prompt(self, turns: Turns) -> Any:
         if self.chat:
             return self.chat(turns, asking=True)
         return _PLAIN.render(messages=messages(turns), add_generation_prompt=True)
