@@ -103,13 +103,11 @@ class SeeingLM(HFMultimodalLM, AuditedLM):
 
 
 def as_lm(kind: type[AuditedLM], model: PreTrainedModel, tokenizer: Any = None) -> AuditedLM:
-    """The model stays as it is. Left alone, the harness would tie its head to its embeddings."""
     remarks = logging.getLogger("lm_eval.models.huggingface")  # on being given a loaded model
-    model.tie_weights, remarks.disabled = lambda: None, True
+    remarks.disabled = True
     try:
         lm = kind(model, tokenizer=tokenizer, batch_size=16)  # for encoder-decoder benchmarks
     finally:
-        del model.tie_weights
         remarks.disabled = False
     if PartialState().num_processes > 1:
         lm.share_documents(Accelerator())

@@ -125,7 +125,6 @@ class Checkpoint:
 
     def load(self, kind: Any, **options: Any) -> PreTrainedModel:
         """The root's weights, as this class of transformers."""
-        forbid_hub_kernels(bitsandbytes=bool(getattr(self.config, "quantization_config", None)))
         options["trust_remote_code"] = self.trust_remote_code
         return load_weights(kind, self.root.name, new_heads=self.whole_modules, **options)[0]
 

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -64,12 +65,24 @@ class BareTask(Task):
 class TreeLM(HFLM):
     """`hf`, with every `loglikelihood` request on the tree. Its tokens and metrics are the same."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        forbid_hub_kernels(bitsandbytes=bool(kwargs.get("peft")))
-        super().__init__(*args, **kwargs)
+    def __init__(self, pretrained: Any, *args: Any, **kwargs: Any) -> None:
+        """The model stays as transformers loads it. `hf` would tie its head to its embeddings."""
+        forbid_hub_kernels(bitsandbytes=isinstance(pretrained, str))
+        with ExitStack() as self._making:
+            if not isinstance(pretrained, str):
+                self._keep_head(pretrained)
+            super().__init__(pretrained, *args, **kwargs)
         if hasattr(self, "accelerator"):  # `hf` shares out the documents only among GPUs
             self.share_documents(self.accelerator)
         vet(self, own_model=True)
+
+    def _create_model(self, *args: Any, **kwargs: Any) -> None:
+        super()._create_model(*args, **kwargs)
+        self._keep_head(self.model)
+
+    def _keep_head(self, model: Any) -> None:
+        model.tie_weights = lambda: None
+        self._making.callback(delattr, model, "tie_weights")
 
     def share_documents(self, accelerator: Any) -> None:
         self.accelerator = accelerator

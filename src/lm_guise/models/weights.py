@@ -155,9 +155,9 @@ def load_weights(
     kind: Any, name: str, *, new_heads: Collection[str] = (), **options: Any
 ) -> tuple[PreTrainedModel, Collection[str]]:
     """The one way to load a model. Also names those of `new_heads` that start afresh."""
-    stated = getattr(options.get("config"), "quantization_config", None)
-    forbid_hub_kernels(bitsandbytes=bool(stated or options.get("quantization_config")))
     with named_errors(name), quiet_loading():
+        stated = PreTrainedConfig.get_config_dict(name)[0]  # it may be nested, as `text_config`
+        forbid_hub_kernels(bitsandbytes="quantization_config" in f"{stated} {options}")
         model, info = kind.from_pretrained(
             name, use_safetensors=True, output_loading_info=True, **options
         )
