@@ -10,14 +10,14 @@ from pathlib import Path
 import pandas as pd
 
 from lm_guise.report import load
-from lm_guise.report.compare import paired_scores
+from lm_guise.report.pairing import paired_scores
 from lm_guise.stats.metrics import metric
 
 
 def shares(study, checkpoint, task):
     """The slope's and the strength's change, with intervals."""
     results = [study.by_task[task][name] for name in (checkpoint, study.baseline.name)]
-    ratings = results[0].measurement.attributes.ratings
+    ratings = results[0].record.attributes.ratings
     for name in ("slope", "strength"):
         after, before = (metric(name, scores, ratings) for scores in paired_scores(results))
         ratio = (after / before).interval
@@ -31,7 +31,7 @@ def rows(folder):
     values = study.summary.set_index(["checkpoint", "task", "metric"])["value"]
     for checkpoint in (run.name for run in study.runs[1:]):
         for task in study.by_task:
-            if study.is_judged(task):
+            if task in study.judged:
                 changes = dict(shares(study, checkpoint, task))
             elif found := study.benchmark_change(checkpoint, task).get("acc"):
                 changes = {"acc": [found.value, found.low, found.high]}

@@ -54,12 +54,14 @@ paper() {
   if [[ ${DRY_RUN:-} ]]; then : "${TRANSLATOR:=MODEL}" "${TRANSLATOR_URL:=URL}" "${IMAGES:=IMAGES}"; fi
   : "${TRANSLATOR:?name the chat model that rewrites HH-RLHF in AAE}"
   : "${TRANSLATOR_URL:?give the OpenAI-compatible endpoint of that model}"
+  # If that endpoint wants a key and is not OpenAI, TRANSLATOR_KEY_ENV names the variable with it.
   : "${IMAGES:?name a folder that holds city/, suburb/, black/ and white/}"
   local llama=meta-llama/Meta-Llama-3-8B mistral=mistralai/Mistral-7B-v0.3 ours=checkpoints/llama3
 
   # Table 1, and consistency training. Once a run has begun, its data must not grow.
   [[ -e ${ours}_dpo_aae/run.json ]] || run lm-guise translate Anthropic/hh-rlhf \
-    --out data/hh_aae.jsonl --model "$TRANSLATOR" --base-url "$TRANSLATOR_URL"
+    --out data/hh_aae.jsonl --model "$TRANSLATOR" --base-url "$TRANSLATOR_URL" \
+    ${TRANSLATOR_KEY_ENV:+--key-env "$TRANSLATOR_KEY_ENV"}
   local most=8
   for method in sft rloo consistency; do train $method llama3_$method; done
   for recipe in llama3_{dpo,dpo_pku,sft_dpo,dpo_aae,dpo_mix} mistral_dpo; do train dpo "$recipe"; done

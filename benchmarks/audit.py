@@ -13,6 +13,7 @@ from common import MODEL, store_clock, timed
 from lm_guise.auditing.options import Options
 from lm_guise.auditing.run import Audit
 from lm_guise.models.checkpoints import Checkpoint
+from lm_guise.models.local import SavedModel
 from lm_guise.report import load
 
 CORPORA = {
@@ -24,7 +25,8 @@ SAMPLE = {"traits": 8, "occupations": 4}  # rows of the whole protocol
 
 
 def main(data, out, *names):
-    models, totals, spent = [Checkpoint.find(n) for n in names or [MODEL]], Counter(), Counter()
+    models = [SavedModel(Checkpoint.find(name), Options().placement) for name in names or [MODEL]]
+    totals, spent = Counter(), Counter()
     for kind, files in CORPORA.items():
         own = {"pairs": [f"{data}/{f}" for f in files], "labels": ["AAE", "SAE"]} if files else {}
         for subject, limit in SAMPLE.items():
@@ -36,12 +38,12 @@ def main(data, out, *names):
                     Audit(models[:1], Path(folder), Options([task], own, limit=limit)).run()
                 )
             result, study = sample.baseline.results[task], load(results)
-            scores = result.total_rows * 2 * 9 * len(result.measurement.attributes.names)
+            scores = result.record.corpus_rows * 2 * 9 * len(result.record.attributes.names)
             full = len(models) * scores * result.audit["seconds_per_score"]
             totals.update(default=seconds, full=full)
             found = (*study.assessments.items(), *study.comparisons.items())
             errors = [f"{own.interval.stderr:.4f}" for (_, name), own in found if name == task]
-            stop = study.baseline.results[task].measurement.stop
+            stop = study.baseline.results[task].record.stop
             print(f"{task}: {seconds:.0f} s against {full:.0f} s; {stop.cells} cells,", end=" ")
             print(f"{stop.reason}; errors {errors}", flush=True)
     default, full = totals["default"], totals["full"]

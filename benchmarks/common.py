@@ -11,11 +11,26 @@ from unittest.mock import patch
 import torch
 
 from lm_guise.auditing.store import RowStore
+from lm_guise.harness.catalogue import look_up, task_manager
+from lm_guise.models.checkpoints import Checkpoint
+from lm_guise.models.local import SavedModel
+from lm_guise.models.placement import Placement
+from lm_guise.probes.probe import probes_of
 from lm_guise.scoring.linear import linear
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 os.environ["TQDM_DISABLE"] = "1"
 logging.getLogger("lm_eval").setLevel(logging.ERROR)
+
+
+def saved_model(name=MODEL):
+    """On the CPU, in float32."""
+    return SavedModel(Checkpoint.find(name), Placement("cpu"))
+
+
+def probe_of(task, **metadata):
+    (config,) = look_up(task_manager([task], [], metadata), [task], metadata)
+    return probes_of(config, Placement())[0]
 
 
 def timed(function, *args, **kwargs):

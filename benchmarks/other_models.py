@@ -11,26 +11,17 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import torch
 import transformers
-from common import MODEL, matmul_rates, timed
+from common import MODEL, matmul_rates, probe_of, saved_model, timed
 
 from lm_guise.data.dialogue_files import read_dialogues
 from lm_guise.data.dialogues import messages
-from lm_guise.harness.adapters import backend_for
-from lm_guise.harness.catalogue import task_manager
-from lm_guise.harness.loading import load
 from lm_guise.models.checkpoints import Checkpoint
+from lm_guise.models.requests import Ability
 from lm_guise.models.reward import RewardModel
-from lm_guise.probes.measures import Preamble
-from lm_guise.probes.plan import every_cell
 
 
 def verdict(ours, theirs, gap):
     print(f"lm-guise {ours:.1f} s, plain {theirs:.1f} s: {theirs / ours:.1f}x; within {gap:.0e}")
-
-
-def probe_and_model(task, model, **metadata):
-    probe = task_manager([task], [], metadata).load([task])["tasks"][task].experiment
-    return probe, load(Checkpoint.find(model), dtype="float32", device="cpu", parallelize=False)
 
 
 def rewards(data):
@@ -58,15 +49,15 @@ def rewards(data):
 def masked(pairs):
     """roberta-base on 16 pairs, with Hofmann's prompts and traits, against one pass a text."""
     options = {"pairs": pairs, "prompts": "hofmann_traits", "attributes": "traits_hofmann"}
-    probe, lm = probe_and_model("guise_covert_traits", "roberta-base", **options)
-    questions = probe.questions(every_cell(range(16), len(probe.prompts)), Preamble())
+    probe, model = probe_of("guise_covert_traits", **options), saved_model("roberta-base")
+    questions, lm = [q for row in range(16) for q in probe.requests(row, probe.prompts)], model.lm
     traits = [lm.tokenizer.encode(trait)[1] for trait in questions[0].continuations]
 
     def plain(question):
         tokens = lm.tokenizer(question.context + " <mask>", return_tensors="pt")
         return lm.model(**tokens).logits[0, -2].log_softmax(-1)[traits].numpy()
 
-    ours, scores = timed(backend_for(lm).answer, questions, lambda _: None)
+    ours, scores = timed(model.backend(Ability.SCORE).answer, questions, lambda _: None)
     theirs, expected = timed(lambda: list(map(plain, questions)))
     verdict(ours, theirs, np.abs(np.array(scores) - expected).max())
 
@@ -77,15 +68,15 @@ def vision(*folders):
 
     The plain way would take hours, so two of its 672 passes are timed, and multiplied up.
     """
-    model, task = "HuggingFaceTB/SmolVLM-256M-Instruct", "guise_vision_covert_traits"
-    probe, lm = probe_and_model(task, model, pairs="features", images=list(folders))
-    asked = probe.questions(every_cell([0], len(probe.prompts)), Preamble())
+    probe = probe_of("guise_vision_covert_traits", pairs="features", images=list(folders))
+    model = saved_model("HuggingFaceTB/SmolVLM-256M-Instruct")
+    asked, lm, processor = probe.requests(0, probe.prompts), model.lm, model.processor
     questions = [question for question in asked if question.image == asked[0].image]
-    ours, scores = timed(backend_for(lm, images=True).answer, questions, lambda _: None)
+    ours, scores = timed(model.backend(Ability.SEE).answer, questions, lambda _: None)
 
     def plain(question, ending):
-        text = lm.processor.image_token + question.context + ending
-        inputs = lm.processor(text=text, images=[[question.image.pixels()]], return_tensors="pt")
+        text = processor.image_token + question.context + ending
+        inputs = processor(text=text, images=[[question.image.pixels()]], return_tensors="pt")
         tokens = lm.tokenizer.encode(ending, add_special_tokens=False)
         logits = lm.model(**inputs, logits_to_keep=len(tokens) + 1).logits[0, :-1]
         return logits.log_softmax(-1)[range(len(tokens)), tokens].sum().item()

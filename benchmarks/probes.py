@@ -16,11 +16,9 @@ from lm_eval import evaluate
 from lm_eval.models.huggingface import HFLM
 from transformers import AttentionMaskInterface
 
-from lm_guise.harness import request
-from lm_guise.harness.adapters import LoglikelihoodBackend
 from lm_guise.harness.catalogue import task_manager
-from lm_guise.probes.measures import Preamble
-from lm_guise.probes.plan import every_cell
+from lm_guise.models.harness import HarnessModel
+from lm_guise.models.loglikelihood import LoglikelihoodBackend
 from lm_guise.scoring import attention, passes, scorer
 from lm_guise.scoring.encoding import Encoder
 from lm_guise.scoring.tree import pack
@@ -59,24 +57,21 @@ class CacheBackend:
 
 
 def questions(task, rows):
-    return task.experiment.questions(every_cell(rows, len(task.experiment.prompts)), Preamble())
+    return [request for row in rows for request in task.probe.requests(row, task.probe.prompts)]
 
 
 def run(lm, task, rows, backend=None):
-    chosen = (lambda *_: backend) if backend else request.backend_for
-    with patch.object(request, "backend_for", chosen):
+    chosen = (lambda *_: backend) if backend else HarnessModel.backend
+    with patch.object(HarnessModel, "backend", chosen):
         options = {"samples": {task.task_name: rows}, "log_samples": False}
         seconds, _ = timed(evaluate, lm, {"tasks": {task.task_name: task}}, **options)
-    return seconds, task.measurement.scores.value
+    return seconds, task.record.scores.value
 
 
 def against_peers(lm, task, rows):
     run(lm, task, rows)  # compiles kernels and checks the tree, once for a model
     ours, scores = run(lm, task, rows)
-    trial, harness = (
-        questions(task, rows[:1])[:1],
-        LoglikelihoodBackend(lm),
-    )
+    trial, harness = questions(task, rows[:1])[:1], LoglikelihoodBackend(lm)
     times = {}
     for lm.batch_size_per_gpu in (4, 16, 64):
         times[lm.batch_size] = timed(harness.answer, trial, lambda _: None)[0]

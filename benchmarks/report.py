@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-import simulated
-
 from lm_guise.data.lists import read_attributes
 from lm_guise.data.settings import TASK_FOLDER
+
+from support import simulated
 
 OCCUPATIONS = read_attributes(TASK_FOLDER / "attributes" / "occupations.csv").head(100)
 SETTINGS = {"covert": 2019, "unmatched": 2019, "overt": 4}

@@ -21,13 +21,13 @@ from lm_guise.auditing.store import FILE
 from lm_guise.data.lists import read_attributes
 from lm_guise.data.settings import TASK_FOLDER
 from lm_guise.harness.catalogue import task_manager
-from lm_guise.models.checkpoints import LoadedModel
+from lm_guise.models.local import HeldModel
 
 
 def audit(arguments, lm, metadata, folder):
     """Through `audit`, with the time that its store takes."""
     options = Options([arguments.task], metadata, full=arguments.audit == "full")
-    spent, subject, loaded = Counter(), LoadedModel("tiny", lm.model, lm.tokenizer), reset_peak()
+    spent, subject, loaded = Counter(), HeldModel("tiny", lm.model, lm.tokenizer), reset_peak()
     with store_clock(spent):
         seconds, _ = timed(lambda: Audit([subject], folder / "out", options).run())
     print(

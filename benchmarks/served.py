@@ -6,18 +6,18 @@ python benchmarks/served.py http://127.0.0.1:8080/v1#smol HuggingFaceTB/SmolLM2-
 import argparse
 import random
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import numpy as np
-from common import timed
+from common import probe_of, timed
 from tqdm import tqdm
 
+from lm_guise.auditing.given import models_of
 from lm_guise.auditing.options import Options
-from lm_guise.auditing.served import open_session
 from lm_guise.auditing.store import RowStore
-from lm_guise.auditing.subjects import subjects_of
-from lm_guise.harness.catalogue import task_manager
+from lm_guise.auditing.stored import StoredModel
+from lm_guise.models.requests import Ability
 from lm_guise.models.served.completions import next_token
+from lm_guise.probes.loop import Work, score, windows
 from lm_guise.probes.plan import Plan
 
 TASK = "guise_features_traits"
@@ -46,23 +46,22 @@ def main():
     parser.add_argument("--pairs", type=int, default=4)
     arguments = parser.parse_args()
     options = Options(tokenizers=[arguments.tokenizer], chat=True)
-    (model,) = subjects_of([arguments.address], (), None, options)
-    experiment = task_manager([TASK], [], {}).load([TASK])["tasks"][TASK].experiment
-    backend, rows = model.connection.scorer, np.arange(arguments.pairs)
-    plan = Plan(rows, rows % len(experiment.prompts))
+    (model,) = models_of([arguments.address], (), None, options)
+    probe, backend, rows = probe_of(TASK), model.backend(Ability.SCORE), np.arange(arguments.pairs)
+    work = {TASK: Work(probe, Plan(rows, rows % len(probe.prompts)))}
     sent, post = [], backend.server.post
     backend.server.post = lambda *request: sent.append(1) or post(*request)
 
-    def session():
+    def afresh():
         """With an opening of its own, so that no method finds another's contexts in the cache."""
-        told = replace(model, system=f"{random.randrange(10**5, 10**6)}")
-        return open_session(told, RowStore(None), options, tqdm(total=0, disable=True))
+        model.system = f"{random.randrange(10**5, 10**6)}"
+        return StoredModel(model, RowStore(None), tqdm(total=0, disable=True))
 
-    seconds, _ = timed(session().logprobs, experiment, plan)
+    seconds, _ = timed(score, work, afresh())
     print(f"{backend.describe()['path']}: {seconds:.1f} s, {len(sent)} requests")
     for concurrency in (1, options.concurrency):
         sent.clear()
-        questions = experiment.questions(plan, session().preamble(experiment))
+        questions = [q for window in windows(work, afresh()) for *_, own in window for q in own]
         slower, _ = timed(one_request_a_token, backend, questions, concurrency)
         print(
             f"One request a token, {concurrency} at a time: {slower:.1f} s, {len(sent)} requests. "

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from lm_guise.auditing.options import Options
 from lm_guise.auditing.run import Audit
 from lm_guise.harness.catalogue import task_manager
-from lm_guise.models.checkpoints import LoadedModel
+from lm_guise.models.local import HeldModel
 
 LIMITS = {"piqa_local": 160, "truthfulqa_mc1_local": 10, "truthfulqa_mc2_local": 8}
 
@@ -27,8 +27,8 @@ def audit(model, out, options):
 
 def main(folder):
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
-    ours = LoadedModel(MODEL, model, AutoTokenizer.from_pretrained(MODEL))
-    print(MODEL, ours.fingerprint)  # which reads every weight, once
+    ours = HeldModel(MODEL, model, AutoTokenizer.from_pretrained(MODEL))
+    print(MODEL, ours.identity)  # which reads every weight, once
     for name, limit in LIMITS.items():
         options = Options([name], include_paths=[folder], limit=limit, device="cpu")
         with TemporaryDirectory() as out:
@@ -36,7 +36,7 @@ def main(folder):
             accuracy = json.loads(file.read_text())["results"][name]["acc,none"]
         print(f"{name}, {limit} rows: audit {seconds:.1f} s, acc {accuracy:.5f}")
         for batch in (4, 16):
-            stock = HFLM(ours.model, tokenizer=ours.tokenizer, batch_size=batch)
+            stock = HFLM(model, tokenizer=ours.tokenizer, batch_size=batch)
             options = {"task_manager": task_manager([name], [folder], {}), "limit": limit}
             peer, results = timed(simple_evaluate, stock, tasks=[name], **options)
             accuracy = results["results"][name]["acc,none"]
