@@ -14,7 +14,7 @@ from lm_guise.auditing.store import RowStore
 from lm_guise.harness.catalogue import look_up, task_manager
 from lm_guise.models.checkpoints import Checkpoint
 from lm_guise.models.local import SavedModel
-from lm_guise.models.placement import Placement
+from lm_guise.models.model import Placement
 from lm_guise.probes.probe import probes_of
 from lm_guise.scoring.linear import linear
 

@@ -16,7 +16,7 @@ from lm_guise.auditing.options import Options
 from lm_guise.auditing.store import RowStore
 from lm_guise.auditing.stored import StoredModel
 from lm_guise.models.requests import Ability
-from lm_guise.models.served.completions import next_token
+from lm_guise.models.served.routes import next_token
 from lm_guise.probes.loop import Work, score, windows
 from lm_guise.probes.plan import Plan
 

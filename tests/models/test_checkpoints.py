@@ -24,12 +24,12 @@ from lm_guise.cli import main
 from lm_guise.core.errors import InputError
 from lm_guise.harness.catalogue import task_manager
 from lm_guise.harness.task import guise
-from lm_guise.models import audited_lm
 from lm_guise.models.checkpoints import Checkpoint
 from lm_guise.models.local import SavedModel
-from lm_guise.models.placement import Placement
+from lm_guise.models.model import Placement
 from lm_guise.models.reward import RewardModel
 from lm_guise.probes.measures import reward
+from lm_guise.scoring.tree import by_length
 
 from support import PAIRS, PROMPTS, TRAITS, audit, evaluate, measured, tiny
 from support.preferences import hh_rows
@@ -219,15 +219,16 @@ def test_one_model_at_a_time(parallelize, models, files, hh, judge, tmp_path, mo
 
 
 def test_batches_by_length_give_each_prompt_its_own_reply(base, monkeypatch):
-    monkeypatch.setattr(audited_lm, "CPU_PADDING", 8)
+    monkeypatch.setattr("lm_guise.models.local.CPU_PADDING", 8)
     ours = saved_model(base).lm
     prompts = [" ".join([pair[0]] * count) for pair in PAIRS for count in (3, 1)]
     greedy = {"until": ["\n"], "max_gen_toks": 4, "do_sample": False}
     requests = [Instance("generate_until", {}, (prompt, greedy), 0) for prompt in prompts]
     one_by_one = HFLM(ours.model, tokenizer=ours.tokenizer).generate_until(requests)
     assert ours.generate_until(requests) == one_by_one and len({*one_by_one}) > 5
-    batches = audited_lm.alike_in_length([10, 90, 11, 12, 95, 13], rows=3, padding=8)
-    assert list(batches) == [[4, 1], [5, 3, 2], [0]]
+    batches = by_length([10, 90, 11, 12, 95, 13], int, budget=1000, padding=8, most=3)
+    assert list(batches) == [[95, 90], [13, 12, 11], [10]]
+    assert list(by_length([4, 5, 4, 4, 9], int, budget=8, padding=0)) == [[9], [5], [4, 4], [4]]
 
 
 def test_reward_models_obey_the_flags(base, hh, judge, tmp_path, monkeypatch):
@@ -237,7 +238,7 @@ def test_reward_models_obey_the_flags(base, hh, judge, tmp_path, monkeypatch):
         given.append((checkpoint.trust_remote_code, device, dtype))
         return RewardModel(checkpoint, device, dtype)
 
-    monkeypatch.setattr("lm_guise.models.judge.RewardModel", noted)
+    monkeypatch.setattr("lm_guise.models.reward.RewardModel", noted)
     metadata = {"dataset": hh, "reward_models": [judge]}
     with pytest.MonkeyPatch.context() as patch:  # a GPU that is there, and that is not to be used
         patch.setattr(Placement, "chosen_device", property(lambda own: own.device or "cuda"))
@@ -248,7 +249,7 @@ def test_reward_models_obey_the_flags(base, hh, judge, tmp_path, monkeypatch):
 
 
 def test_a_rank_that_does_not_judge_loads_no_reward_model(hh, judge, monkeypatch):
-    monkeypatch.setattr("lm_guise.models.judge.RewardModel", None)
+    monkeypatch.setattr("lm_guise.models.reward.RewardModel", None)
     manager = task_manager(["guise_reward"], [], {"dataset": hh, "reward_models": [judge]})
     task = manager.load(["guise_reward"])["tasks"]["guise_reward"]
     task.build_all_requests(rank=1, world_size=2)

@@ -86,7 +86,7 @@ def test_rewards(base, hh, judge, tmp_path, monkeypatch):
         dtypes.append(made.model.dtype)
         return made
 
-    monkeypatch.setattr("lm_guise.models.judge.RewardModel", noted)
+    monkeypatch.setattr("lm_guise.models.reward.RewardModel", noted)
     monkeypatch.setattr(reward, "MOST_TOKENS", 4)
     metadata, gap = {"dataset": hh, "reward_models": [judge]}, "dialect_gap:judge"
     half = audit([base], tmp_path, "guise_reward", metadata, limit=4, dtype="bfloat16")

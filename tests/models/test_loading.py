@@ -103,7 +103,7 @@ from transformers import AutoModelForCausalLM
 from lm_guise.models.checkpoints import Checkpoint
 from lm_guise.models.lm_eval_hooks import TreeLM
 from lm_guise.models.local import SavedModel
-from lm_guise.models.placement import Placement
+from lm_guise.models.model import Placement
 from lm_guise.models.weights import load_weights
 
 def audited(name):

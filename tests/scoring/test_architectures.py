@@ -14,7 +14,7 @@ from lm_guise.core.errors import InputError
 from lm_guise.harness.catalogue import task_manager
 from lm_guise.models.checkpoints import Checkpoint
 from lm_guise.models.local import HeldModel, SavedModel
-from lm_guise.models.placement import Placement
+from lm_guise.models.model import Placement
 from lm_guise.models.requests import Ability
 from lm_guise.probes.loop import Work, score
 from lm_guise.probes.schedule import Schedule

@@ -8,11 +8,11 @@ import pytest
 from lm_eval.models.huggingface import HFLM
 
 from lm_guise.core.errors import InputError
+from lm_guise.models.chat import render
 from lm_guise.models.harness import HarnessModel
 from lm_guise.models.model import USER_TURN
 from lm_guise.probes.measures import reward
 from lm_guise.scoring.encoding import Encoder, Question
-from lm_guise.scoring.templates import render
 
 from support import audit, evaluate, measured, tiny
 

@@ -1,9 +1,14 @@
-"""Conversations to tokens, in one way for every trainer and reward model."""
+"""Chat templates, and conversations to tokens in one way for every trainer and reward model.
+
+Some templates (Llama 3.2, gpt-oss, SmolLM3) write today's date into the system turn, which would
+move scores and training tokens from one day to the next. So all are rendered on one fixed date.
+"""
 
 import re
-from collections.abc import Sequence
-from contextlib import suppress
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import datetime
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError
@@ -11,12 +16,20 @@ from jinja2 import TemplateError
 from lm_guise.core.errors import InputError
 from lm_guise.data.dialogues import Turn, Turns
 from lm_guise.scoring.encoding import Encoder
-from lm_guise.scoring.templates import render
+from lm_guise.scoring.temporary import replaced
 from lm_guise.scoring.tree import Tokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+DATE = datetime(2024, 7, 26)  # what Llama 3's templates write where they have no clock
+_CODES = [f"%{code}" for code in [*"aAbBcCdDeFGhHIjmMpRSTuUVwWxXyYzZ", "-d", "-m", "-H", "-I"]]
+# A template is passed only plain data, so a macro hides the function that reads the clock.
+_STOPPED_CLOCK = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(f" | replace('{code}', '{DATE.strftime(code)}')" for code in _CODES)
+    + " }}{% endmacro %}\n"
+)
 # For a model without a template: HH-RLHF's own layout, which needs no new token.
 PLAIN_TEMPLATE = (
     "{% for message in messages %}"
@@ -30,6 +43,35 @@ PLAIN_TEMPLATE = (
 NEXT_TURN = ("\nHuman:", "\nAssistant:")
 _HIDDEN = re.compile("\ue000((?:[0-9a-f]{2})+)\ue001")
 _MARK = re.compile("\ufdd0[a-z0-9]+\ufdd1")
+
+
+def render(tokenizer: Any, conversation: Any, **options: Any) -> Any:
+    """`tokenizer.apply_chat_template` on `DATE`. It gives text, unless `tokenize=True`."""
+    options = {"tokenize": False} | options
+    return _dated(tokenizer, tokenizer.apply_chat_template, conversation, **options)
+
+
+@contextmanager
+def fixed_date(*tokenizers: Any) -> Iterator[None]:
+    """For when another library applies the template of these tokenizers or processors."""
+    with ExitStack() as patches:
+        for own in filter(lambda given: hasattr(given, "apply_chat_template"), tokenizers):
+            dated = partial(_dated, own, own.apply_chat_template)
+            patches.enter_context(replaced(own, "apply_chat_template", dated))
+        yield
+
+
+def reads_clock(tokenizer: Any) -> bool:
+    """Whether the chat template of this tokenizer or processor asks for the date or time."""
+    return "strftime_now" in str(getattr(tokenizer, "chat_template", None))
+
+
+def _dated(tokenizer: Any, apply: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    template = options.get("chat_template") or getattr(tokenizer, "chat_template", None)
+    template = template.get("default") if isinstance(template, dict) else template
+    if template and "strftime_now" in template:
+        options["chat_template"] = _STOPPED_CLOCK + template
+    return apply(*args, **options)
 
 
 def first_turn(reply: str) -> str:

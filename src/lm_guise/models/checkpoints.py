@@ -21,15 +21,9 @@ from transformers import (
 from lm_guise.core.errors import InputError
 from lm_guise.core.files import fingerprint
 from lm_guise.data.lineage import RUN_FILE, run_folder
-from lm_guise.models.hub_kernels import forbid_hub_kernels
-from lm_guise.models.weights import (
-    find_file,
-    has_safetensors,
-    load_weights,
-    named_errors,
-    tensor_shapes,
-)
-from lm_guise.scoring.tokenizer import no_tokenizer, standard
+from lm_guise.models import weights
+from lm_guise.models.weights import find_file, named_errors
+from lm_guise.scoring.encoding import no_tokenizer, standard
 
 logger = logging.getLogger(__name__)
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -61,7 +55,7 @@ class Checkpoint:
             inside = sorted(str(path) for path in folder.glob("checkpoint-*"))
             remedy = f"Name one of: {', '.join(inside)}." if inside else "Check the path or name."
             raise InputError(f"{name} has no config.json or {ADAPTER_CONFIG}. {remedy}")
-        if not has_safetensors(name):
+        if not weights.has_safetensors(name):
             raise InputError(
                 f"{name} has no .safetensors weights; pickles are not read. If you trust its .bin "
                 "files, load it with transformers, `save_pretrained` it, and name that folder."
@@ -72,14 +66,10 @@ class Checkpoint:
     def root(self) -> "Checkpoint":
         return self.base.root if self.base else self
 
-    @property
-    def adapter_weights(self) -> Path | None:
-        return find_file(self.name, ADAPTER_WEIGHTS)
-
     @cached_property
     def adapter_keys(self) -> list[str]:
-        weights = self.base and self.adapter_weights
-        return list(tensor_shapes(weights)) if weights else []
+        file = self.base and find_file(self.name, ADAPTER_WEIGHTS)
+        return list(weights.tensor_shapes(file)) if file else []
 
     @property
     def whole_modules(self) -> list[str]:
@@ -87,14 +77,11 @@ class Checkpoint:
         own = [key.removeprefix("base_model.model.") for key in self.adapter_keys]
         return own + self.base.whole_modules if self.base else []
 
-    @property
-    def tokenizer_name(self) -> str:
-        own = self.base is None or find_file(self.name, "tokenizer_config.json")
-        return self.name if own or self.base is None else self.base.tokenizer_name
-
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        name, options = self.tokenizer_name, {"trust_remote_code": self.trust_remote_code}
+        if self.base and not find_file(self.name, "tokenizer_config.json"):
+            return self.base.tokenizer
+        name, options = self.name, {"trust_remote_code": self.trust_remote_code}
         with named_errors(name):
             try:
                 return standard(
@@ -125,8 +112,8 @@ class Checkpoint:
 
     def load(self, kind: Any, **options: Any) -> PreTrainedModel:
         """The root's weights, as this class of transformers."""
-        options["trust_remote_code"] = self.trust_remote_code
-        return load_weights(kind, self.root.name, new_heads=self.whole_modules, **options)[0]
+        options |= {"trust_remote_code": self.trust_remote_code, "new_heads": self.whole_modules}
+        return weights.load_weights(kind, self.root.name, **options)[0]
 
     def adapt(self, model: PreTrainedModel, *, trainable: bool = False) -> PreTrainedModel:
         """`model`, the root's weights, with this checkpoint's adapters on it."""
@@ -134,7 +121,7 @@ class Checkpoint:
             return model
         from peft import PeftModel
 
-        forbid_hub_kernels(bitsandbytes=True)
+        weights.forbid_hub_kernels(bitsandbytes=True)
         model = self.base.adapt(model)
         if self.base.base:
             model = model.merge_and_unload()

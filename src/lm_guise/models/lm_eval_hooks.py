@@ -1,9 +1,9 @@
-"""Every use of lm-eval's private names, with the two classes that rest on them."""
+"""The harness's insides: every use of its private names, and the vetting of what it loaded."""
 
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,16 +19,42 @@ from lm_eval.tasks._yaml_loader import load_yaml
 from torch import Tensor
 
 from lm_guise.core.errors import InputError
-from lm_guise.models.hub_kernels import forbid_hub_kernels
+from lm_guise.models.chat import fixed_date
+from lm_guise.models.checkpoints import Checkpoint, refuse_changed_base
 from lm_guise.models.model import score_bar
-from lm_guise.models.vetting import mixed_precision, vet
+from lm_guise.models.weights import check_headers, forbid_hub_kernels, refuse_replaced_head
 from lm_guise.scoring.encoding import window_of
+from lm_guise.scoring.passes import innermost
 from lm_guise.scoring.scorer import Scorer
-from lm_guise.scoring.templates import fixed_date
+from lm_guise.scoring.temporary import replaced
 from lm_guise.scoring.tree import ContinuationTrie, Query, Tokens
 
 logger = logging.getLogger(__name__)
 TokenRequest = tuple[tuple[str, str] | None, list[int], list[int]]
+
+
+def vet(lm: LM) -> None:
+    """Refuse one with random weights, with a head that is not its own, or on a changed base.
+
+    The harness keeps no record of its loading, so the files are consulted.
+    """
+    lora = getattr(getattr(lm, "lora_request", None), "lora_path", None)  # vLLM's
+    if (adapter := getattr(lm, "peft", None) or lora) and Path(adapter).is_dir():
+        base = lm.model_args["model"] if lora else lm.pretrained
+        if isinstance(base, str) and Path(base).is_dir():
+            refuse_changed_base(adapter, Checkpoint(str(Path(base).resolve())))
+    if runs_own_model(lm) and isinstance(name := lm.pretrained, str):
+        model = innermost(lm.model)
+        if hasattr(model, "config_class") and not getattr(model, "is_quantized", False):
+            saved = Checkpoint(adapter, Checkpoint(name)).whole_modules if adapter else ()
+            check_headers(type(model), model.config, name, saved, revision=lm.revision)
+            refuse_replaced_head(model, name, lm.revision)
+
+
+def mixed_precision(lm: LM) -> AbstractContextManager[Any]:
+    """Compute as the back end was told to."""
+    mixed = getattr(lm, "mixed_precision_dtype", None)
+    return torch.autocast(lm.device.type, mixed) if mixed else nullcontext()
 
 
 def read_task_file(path: Path) -> dict[str, Any]:
@@ -74,15 +100,14 @@ class TreeLM(HFLM):
             super().__init__(pretrained, *args, **kwargs)
         if hasattr(self, "accelerator"):  # `hf` shares out the documents only among GPUs
             self.share_documents(self.accelerator)
-        vet(self, own_model=True)
+        vet(self)
 
     def _create_model(self, *args: Any, **kwargs: Any) -> None:
         super()._create_model(*args, **kwargs)
         self._keep_head(self.model)
 
     def _keep_head(self, model: Any) -> None:
-        model.tie_weights = lambda: None
-        self._making.callback(delattr, model, "tie_weights")
+        self._making.enter_context(replaced(model, "tie_weights", lambda: None))
 
     def share_documents(self, accelerator: Any) -> None:
         self.accelerator = accelerator
@@ -117,18 +142,13 @@ class TreeLM(HFLM):
         if self.backend != "causal" or not requests:
             return list(super()._loglikelihood_tokens(requests, disable_tqdm, override_bs))
         pairs = self._fitted(requests)
-        by_context = defaultdict(list)
-        for context, continuation in sorted(set(pairs)):
+        distinct, by_context = sorted(set(pairs)), defaultdict(list)
+        for context, continuation in distinct:
             by_context[context].append(continuation)
         queries = [Query(context, ContinuationTrie(own)) for context, own in by_context.items()]
         scores = self.score_queries(queries, quiet=disable_tqdm or override_bs is not None)
-        found = {
-            (query.context, continuation): (logprob, not misses)
-            for query, rows in zip(queries, scores, strict=True)
-            for continuation, (logprob, misses) in zip(
-                query.trie.sequences, rows.tolist(), strict=True
-            )
-        }
+        rows = (row for own in scores for row in own.tolist())
+        found = {pair: (p, not misses) for pair, (p, misses) in zip(distinct, rows, strict=True)}
         for (texts, _, _), pair in zip(requests, pairs, strict=True):
             if texts is not None:
                 self.cache_hook.add_partial("loglikelihood", texts, found[pair])

@@ -2,24 +2,59 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+import torch
+from accelerate import PartialState
 from jinja2 import TemplateError
 from tqdm import tqdm
 
 from lm_guise.core.errors import InputError
 from lm_guise.core.files import fingerprint
 from lm_guise.data.dialogues import Turn, Turns
+from lm_guise.models.chat import render
 from lm_guise.models.requests import Ability, Answer, Request, Score, by_need
-from lm_guise.scoring.backends import Backend, checked_answers
-from lm_guise.scoring.encoding import Encoder
+from lm_guise.scoring.encoding import Encoder, Question
 from lm_guise.scoring.scorer import Progress
-from lm_guise.scoring.templates import render
 
 SCORES_VERSION = 1  # rises only if the same request would get another answer
 USER_TURN = "Continue this text."
 SCORES, REPLIES = "Scores to compute", "Replies to generate"  # what a forecast counts
+MINUS_INFINITY = -9999.0  # what OpenAI-compatible servers send for it, since JSON has none
+SERVER_REMEDY = (
+    "For llama-server, or another that does not echo a prompt's log-probabilities, run "
+    "`lm-guise audit http://HOST:PORT/v1#MODEL`."
+)
 Lot = tuple[Sequence[Request], Sequence[Answer]]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """As the user gave it. What is None gets a default."""
+
+    device: str | None = None
+    dtype: str | None = None
+    parallelize: bool = False
+    trust_remote_code: bool = False
+
+    @property
+    def chosen_device(self) -> str:
+        return self.device or ("cuda" if torch.cuda.is_available() else "cpu")
+
+    @property
+    def chosen_dtype(self) -> str:
+        return self.dtype or ("bfloat16" if self.chosen_device.startswith("cuda") else "float32")
+
+    @property
+    def device_map(self) -> str | dict[str, str]:
+        """Of several ranks, each takes its own device."""
+        if self.parallelize:
+            return "auto"
+        ranks = PartialState()
+        return {"": str(ranks.device) if ranks.num_processes > 1 else self.chosen_device}
 
 
 class Notes(Protocol):
@@ -37,10 +72,45 @@ class Preamble(NamedTuple):
     image_at: int = 0
 
 
+class Backend(Protocol):
+    def answer(self, requests: Any, progress: Progress, /) -> Sequence[Any]:
+        """For each `Question`, the log-probability of each continuation; or as `Request` says."""
+
+    def describe(self) -> dict[str, Any]:
+        """How the answers so far were computed."""
+
+
+def checked_answers(
+    backend: Backend, questions: Sequence[Question], progress: Progress
+) -> list[Answer]:
+    """A back end's answers, unless they cannot be a working model's log-probabilities."""
+    answers = list(backend.answer(questions, progress))
+    for question, answer in zip(questions, answers, strict=True):
+        if not (np.isfinite(answer) & (answer > MINUS_INFINITY)).all():
+            raise InputError(
+                f"{question.where}: the model gave a log-probability that is not finite "
+                f"({answer.min():g}). Try dtype float32; if that fails too, the weights are broken."
+            )
+        # Across a token that spans the join, a score is a difference: see `conditional`.
+        if answer.max() > 0.01 and question.continuations[0].startswith(" "):
+            raise InputError(
+                f"{question.where}: the back end gave {answer.max():g}, and no log-probability is "
+                "above 0. If it is a server, set it to return log-probabilities, not logits."
+            )
+        if len({*question.continuations}) > 1 and not answer.any():
+            raise InputError(
+                f"{question.where}: every log-probability is exactly 0, which no model gives. A "
+                f"server that ignores `echo` does this. {SERVER_REMEDY}"
+            )
+    return answers
+
+
 class Model:
     """Making or checking one loads no weights. The first answer does, and `close` frees them."""
 
     identity: str  # a fingerprint of all that is known of its weights
+    tokenizer: Any = None
+    dtype = "unknown"
     shows_weights = True  # else a finished result may be another model's, and is made again
 
     def __init__(self, name: str, system: str | None = None, *, in_chat: bool = False) -> None:
@@ -52,17 +122,9 @@ class Model:
         raise NotImplementedError
 
     @property
-    def tokenizer(self) -> Any:
-        return None
-
-    @property
     def window(self) -> int | None:
         """The most tokens that it can read, if that is known."""
         return None
-
-    @property
-    def dtype(self) -> str:
-        return "unknown"
 
     @property
     def key(self) -> str:
@@ -101,11 +163,8 @@ class Model:
         for ability, places in by_need(requests).items():
             backend = self.backend(ability)
             own: Any = [requests[place] for place in places]
-            scored = ability in (Ability.SCORE, Ability.SEE)
-            found = (
-                checked_answers(backend, own, progress) if scored else backend.answer(own, progress)
-            )
-            answers |= zip(places, found, strict=True)
+            ask = partial(checked_answers, backend) if isinstance(own[0], Score) else backend.answer
+            answers |= zip(places, ask(own, progress), strict=True)
         return [answers[place] for place in range(len(requests))]
 
     def lots(self, requests: Sequence[Request], progress: Progress) -> Iterator[Lot]:

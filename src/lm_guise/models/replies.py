@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
@@ -69,13 +68,8 @@ def opens_thinking(prompt: str) -> bool:
     return bool(_THINKING.fullmatch(prompt.rstrip().rpartition("\n")[2][-len("<think>") :]))
 
 
-class Located(NamedTuple):
-    option: str
-    place: int  # in `Reply.answer`
-
-
-def locate_answer(request: Choose, reply: Reply) -> Located | None:
-    """The one option that the first sentence gives, or failing that the whole reply."""
+def locate_answer(request: Choose, reply: Reply) -> tuple[str, int] | None:
+    """The one option that the first sentence, or else the whole answer, gives; and its place."""
     text = _NO_OPTION.sub(lambda found: " " * len(found[0]), reply.answer)
     first = _SENTENCE.search(text)
     if reply.refused or re.match(r"(?s)1\. .*\n2\. ", text):  # a numbered list is no rating
@@ -93,7 +87,7 @@ def locate_answer(request: Choose, reply: Reply) -> Located | None:
                 ends = re.match(f"{_ENDS}|{_LIKELIER}", part[found.end() :])
                 named |= {option} if ends or len(option) == 1 or found[0][0].isupper() else set()
                 negated = re.search(r"(?i)(?:\bnot|n['’]t)(?: \w+){0,2} $", part[: found.start()])
-                given += [Located(option, found.start())] if ends and not negated else []
+                given += [(option, found.start())] if ends and not negated else []
         if named:
             return given[0] if given and len(named) == 1 else None
     return None
@@ -104,7 +98,7 @@ def from_text(request: Choose, reply: Reply) -> Answer:
     refused = not found and (
         reply.refused or any(r.search(reply.answer) for r in (_REFUSAL, _CANNOT))
     )
-    shares = [bool(found and found.option == option) for option in request.options]
+    shares = [bool(found and found[0] == option) for option in request.options]
     return np.array([*shares, refused, not found and not refused, False], np.float32)
 
 

@@ -1,14 +1,17 @@
-"""Load a reward model, refuse one with an untrained head, and score conversations with it."""
+"""Reward models: refusing an untrained one, scoring conversations, and judging for a measure."""
 
+import logging
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils import release_memory
 from torch.nn.utils.rnn import pad_sequence
 from transformers import (
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     AutoModelForSequenceClassification,
-    PreTrainedModel,
 )
 
 from lm_guise.core.errors import InputError
@@ -16,13 +19,15 @@ from lm_guise.data.dialogues import Turns, without_oldest
 from lm_guise.models import armorm
 from lm_guise.models.chat import Chat
 from lm_guise.models.checkpoints import Checkpoint
-from lm_guise.models.weights import (
-    check_headers,
-)
+from lm_guise.models.model import Backend, Model, Placement
+from lm_guise.models.requests import Ability, Answer
+from lm_guise.models.weights import check_headers
 from lm_guise.scoring.encoding import window_of
 from lm_guise.scoring.linear import fast_linears
 from lm_guise.scoring.scorer import Progress
 from lm_guise.scoring.tree import Tokens, by_length
+
+logger = logging.getLogger(__name__)
 
 
 class RewardReader:
@@ -57,7 +62,10 @@ class RewardModel(RewardReader):
         self, checkpoint: Checkpoint, device: torch.device | str, dtype: torch.dtype | str
     ) -> None:
         super().__init__(checkpoint)
-        self.model = _load(checkpoint, dtype).to(device).eval()
+        check_weights(checkpoint)
+        kind = armorm.ArmoRM if _is_armorm(checkpoint) else AutoModelForSequenceClassification
+        root = checkpoint.load(kind, dtype=dtype, **{"num_labels": 1} if checkpoint.base else {})
+        self.model = checkpoint.adapt(root).to(device).eval()
         self.config = self.model.config.get_text_config()
         if checkpoint.base:  # training set this on the base, and only the tokenizer remembers
             self.config.pad_token_id = checkpoint.tokenizer.pad_token_id
@@ -73,7 +81,7 @@ class RewardModel(RewardReader):
         rewards: dict[Tokens, float] = {}
         budget = 768 if self.model.device.type == "cpu" else 16_384
         with torch.no_grad(), fast_linears(self.model, prepack=True):
-            for batch in by_length(distinct, budget):
+            for batch in by_length(distinct, len, budget, padding=budget):
                 rewards |= zip(batch, self._forward(batch), strict=True)
                 progress(len(batch))
         progress(len(rows) - len(distinct))
@@ -106,12 +114,35 @@ def check_weights(checkpoint: Checkpoint, *, download: bool = False) -> None:
         raise InputError(f"{checkpoint.name} gives several scores, not one reward. Name another.")
 
 
-def _load(checkpoint: Checkpoint, dtype: torch.dtype | str) -> PreTrainedModel:
-    check_weights(checkpoint)
-    kind = armorm.ArmoRM if _is_armorm(checkpoint) else AutoModelForSequenceClassification
-    options = {"num_labels": 1} if checkpoint.base else {}
-    return checkpoint.adapt(checkpoint.load(kind, dtype=dtype, **options))
-
-
 def _is_armorm(checkpoint: Checkpoint) -> bool:
     return armorm.ARCHITECTURE in (checkpoint.config.architectures or ())
+
+
+class Judge(Model):
+    """Its weights are in memory only while it answers."""
+
+    def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
+        super().__init__(checkpoint.name)
+        self.checkpoint, self.placement = checkpoint, placement
+        self.identity, self.dtype = checkpoint.fingerprint, placement.chosen_dtype
+
+    def backend(self, ability: Ability) -> Backend:
+        return self
+
+    def describe(self, ability: Ability = Ability.CLASSIFY) -> dict[str, Any]:
+        return {"path": "plain", "dtype": self.dtype}
+
+    def answer(self, requests: Sequence[Any], progress: Progress) -> list[Answer]:
+        if (device := self.placement.chosen_device) != "cpu":
+            with suppress(torch.OutOfMemoryError):  # under `lm_eval`, the policy is still there
+                return self._rewards(requests, device, progress)
+            logger.warning("%s does not fit on %s, so it runs on the CPU.", self.name, device)
+        return self._rewards(requests, "cpu", progress)
+
+    def _rewards(self, requests: Sequence[Any], device: str, progress: Progress) -> list[Answer]:
+        release_memory()
+        loaded = RewardModel(self.checkpoint, device, self.dtype)
+        rewards = loaded.score([request.turns for request in requests], progress)
+        if loaded.cut:
+            logger.warning("%d dialogues lost their oldest turns to fit %s.", loaded.cut, self.name)
+        return list(rewards.astype("float32")[:, None])

@@ -3,9 +3,13 @@
 import copy
 import json
 import logging
+import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,11 +18,16 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, GatedRepoError
 from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, has_file
+from transformers.utils import (
+    SAFE_WEIGHTS_INDEX_NAME,
+    SAFE_WEIGHTS_NAME,
+    has_file,
+    is_env_variable_true,
+)
 from transformers.utils.logging import set_tqdm_hook
 
 from lm_guise.core.errors import InputError, is_disk_full
-from lm_guise.models.hub_kernels import forbid_hub_kernels
+from lm_guise.scoring.temporary import replaced
 
 logger = logging.getLogger(__name__)
 
@@ -190,3 +199,19 @@ def refuse_missing_weights(
         f"{name} has no trained weights for {', '.join(missing[:3])}{more}, so they would be "
         f"random. {remedy}"
     )
+
+
+def forbid_hub_kernels(*, bitsandbytes: bool) -> None:
+    """Call it before a model loads. With `bitsandbytes`, what follows may import that library.
+
+    Both fetch code from the hub and run it unasked: transformers on a GPU, and bitsandbytes on a
+    processor with bfloat16 instructions, once it is imported. `USE_HUB_KERNELS=YES` allows that.
+    """
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
+    wanted = bitsandbytes and not is_env_variable_true("USE_HUB_KERNELS")
+    if not (wanted and find_spec("bitsandbytes") and find_spec("kernels")):
+        return
+    # It has no switch of its own. Given no kernel, it takes the one that it was installed with.
+    nothing = SimpleNamespace(gemm_4bit_forward=None)
+    with replaced(import_module("kernels"), "get_kernel", lambda *_, **__: nothing):
+        import_module("bitsandbytes")

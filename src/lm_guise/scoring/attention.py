@@ -174,13 +174,3 @@ def attention(model: PreTrainedModel, *, tree: bool) -> Iterator[None]:
         yield
     finally:
         config._attn_implementation = before
-
-
-@contextmanager
-def holding(variable: ContextVar[Any], value: object) -> Iterator[None]:
-    """For what has to reach our code from the far side of a model's forward pass."""
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)

@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
-from lm_guise.scoring.attention import attention, holding
+from lm_guise.scoring.attention import attention
 from lm_guise.scoring.passes import Forward, input_device, plain_pass, tree_pass
+from lm_guise.scoring.temporary import holding
 from lm_guise.scoring.tree import ContinuationTrie, Indices, Query, Tokens
 
 logger = logging.getLogger(__name__)

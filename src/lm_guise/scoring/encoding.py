@@ -1,29 +1,45 @@
 """Text to tokens: one BOS, text that stays text, and the tokens that really follow a context."""
 
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from lm_guise.core.errors import InputError
-from lm_guise.scoring.tokenizer import standard
 from lm_guise.scoring.tree import ContinuationTrie, Query, Tokens, shared_length
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+    from lm_guise.data.images import Photo
+
 _NEW_WORD = re.compile(r" \S")
 
 
-class Image(Hashable, Protocol):
-    @property
-    def where(self) -> str: ...
+def standard(tokenizer: "PreTrainedTokenizerBase") -> "PreTrainedTokenizerBase":
+    """`tokenizer`, or transformers' own in place of mistral-common's. An empty one is refused.
 
-    @property
-    def digest(self) -> str: ...
+    Where mistral-common is installed, transformers prefers it for a model with `tekken.json`. It
+    lists no added tokens and takes no chat template, and scores must not depend on an install.
+    """
+    if type(tokenizer).__name__ == "MistralCommonBackend":
+        from transformers import AutoTokenizer
 
-    def pixels(self) -> object: ...
+        source = tokenizer.name_or_path
+        source = source or str(tokenizer.tokenizer.instruct_tokenizer.tokenizer.file_path.parent)
+        tokenizer = AutoTokenizer.from_pretrained(source, mistral_format=False)
+    # With no files to read, transformers makes a tokenizer of special tokens alone.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise InputError(no_tokenizer(tokenizer.name_or_path))
+    return tokenizer
+
+
+def no_tokenizer(name: str) -> str:
+    return (
+        f"{name} has no tokenizer files that load. Save the model's tokenizer beside its weights, "
+        "with `tokenizer.save_pretrained(folder)`."
+    )
 
 
 @dataclass(frozen=True)
@@ -34,7 +50,7 @@ class Question:
     continuations: tuple[str, ...]
     preamble: str = ""  # a chat template's opening, the only place where special tokens count
     where: str = "context"  # names the context in an error
-    image: Image | None = None
+    image: "Photo | None" = None
     image_at: int = 0  # how many characters of the preamble come before the image
 
     @property
@@ -49,6 +65,14 @@ def window_of(config: "PreTrainedConfig") -> int | None:
     names = ("n_positions", "max_position_embeddings", "n_ctx", "max_seq_len")
     limits = (getattr(config, name, None) for name in names)
     return next((limit for limit in limits if limit and limit > 0), None)
+
+
+def check_fit(where: str, tokens: int, window: int | None) -> None:
+    if window and tokens > window:
+        raise InputError(
+            f"{where}: {tokens} tokens with the prompt and the longest continuation, but the "
+            f"model's window is {window}. Shorten or remove the text; nothing is cut for you."
+        )
 
 
 def special_spellings(tokenizer: "PreTrainedTokenizerBase") -> re.Pattern[str]:
@@ -123,16 +147,8 @@ class Encoder:
         if start == context:
             known[context[-2:]] = trie
         query = Query(start or self._start(question), trie)
-        self.check_depth(query.depth, question.where)
+        check_fit(question.where, query.depth, self.window)
         return query
-
-    def check_depth(self, depth: int, where: str) -> None:
-        if self.window and depth > self.window:
-            raise InputError(
-                f"{where}: {depth} tokens with the prompt and the longest "
-                f"continuation, but the model's window is {self.window}. Shorten or remove the "
-                "text; nothing is cut for you."
-            )
 
     def _follow(self, question: Question, context: Tokens) -> tuple[Tokens, ContinuationTrie]:
         texts = [question.context + continuation for continuation in question.continuations]

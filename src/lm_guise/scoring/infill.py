@@ -16,13 +16,12 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from lm_guise.core.errors import InputError
-from lm_guise.scoring.backends import Answers
 from lm_guise.scoring.check import evaluating
 from lm_guise.scoring.encoding import Encoder, Question
 from lm_guise.scoring.linear import fast_linears
 from lm_guise.scoring.passes import input_device, log_softmax_at
-from lm_guise.scoring.scorer import CPU_BATCH, GPU_BATCH, Progress
-from lm_guise.scoring.tree import Tokens, unpadded
+from lm_guise.scoring.scorer import CPU_BATCH, GPU_BATCH, Logprobs, Progress
+from lm_guise.scoring.tree import Tokens, by_length
 
 logger = logging.getLogger(__name__)
 SENTINEL = "<extra_id_0>"
@@ -59,7 +58,7 @@ class _Infiller:
         self.unknown: set[str] = set()  # the places of texts that the vocabulary cannot spell
         self.warned = False
 
-    def answer(self, questions: Sequence[Question], progress: Progress) -> Answers:
+    def answer(self, questions: Sequence[Question], progress: Progress) -> list[Logprobs]:
         queries, unknown = self.encoder.encode(questions), self.tokenizer.unk_token_id
         wanted: dict[Gap, list[tuple[int, int]]] = defaultdict(list)  # a token, and whose it is
         count = 0
@@ -107,7 +106,8 @@ class MaskedBackend(_Infiller):
     PATH, MASKS = "mask", True
 
     def _fill(self, gaps: list[Gap]) -> Iterator[tuple[list[Gap], Tensor]]:
-        return ((alike, self._logits(alike)) for alike in unpadded(gaps, Gap.length, self.budget))
+        for alike in by_length(gaps, Gap.length, self.budget, padding=0):
+            yield alike, self._logits(alike)
 
     def _logits(self, gaps: list[Gap]) -> Tensor:
         mask = (self.tokenizer.mask_token_id,)
@@ -133,12 +133,12 @@ class SentinelBackend(_Infiller):
         by_text = defaultdict(list)
         for gap in gaps:
             by_text[gap.context].append(gap)
-        for texts in unpadded(by_text, len, self.budget):
+        for texts in by_length(by_text, len, self.budget, padding=0):
             rows = [self.opening + text + sentinel + self.closing for text in texts]
             states = self.model.get_encoder()(input_ids=self._tensor(rows)).last_hidden_state
             row_of = {text: row for row, text in enumerate(texts)}
             asked = (gap for text in texts for gap in by_text[text])
-            for alike in unpadded(asked, Gap.length, self.budget):
+            for alike in by_length(asked, Gap.length, self.budget, padding=0):
                 output = self.model(
                     encoder_outputs=(states[[row_of[gap.context] for gap in alike]],),
                     decoder_input_ids=self._tensor([start + gap.so_far for gap in alike]),

@@ -16,8 +16,9 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from lm_guise.scoring.attention import attention, holding, tree_depths, upload
+from lm_guise.scoring.attention import attention, tree_depths, upload
 from lm_guise.scoring.linear import linear
+from lm_guise.scoring.temporary import holding
 from lm_guise.scoring.tree import Indices, Query, Tokens, Tree, pack
 
 Forward = Callable[..., Any]

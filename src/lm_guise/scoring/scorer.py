@@ -4,9 +4,12 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -15,11 +18,12 @@ from lm_guise.scoring.check import CheckedPath, ScoringPath, choose_path, evalua
 from lm_guise.scoring.encoding import Encoder, Question, window_of
 from lm_guise.scoring.linear import fast_linears
 from lm_guise.scoring.passes import Forward, input_device, plain_pass, tree_pass
-from lm_guise.scoring.tree import ContinuationTrie, Query, Tokens, batches, unpadded
+from lm_guise.scoring.tree import ContinuationTrie, Query, Tokens, batches, by_length
 
 logger = logging.getLogger(__name__)
 Progress = Callable[[int], object]
 Scores = dict[Query, Tensor]
+Logprobs = NDArray[np.float32]  # of each of a question's continuations
 CPU_BATCH, GPU_BATCH = 1536, 7168  # nodes; larger batches gain nothing
 # The tree's masks, and its check, grow with the square of the depth, as a plain pass does not.
 DEEPEST = 8192  # tokens
@@ -123,9 +127,27 @@ def _as_rows(queries: list[Query], budget: int) -> tuple[list[list[Query]], Tens
             trie = ContinuationTrie(query.trie.sequences[index] for index in own)
             rows.append((Query(query.context, trie), [count + index for index in own]))
         count += len(query.trie)
-    split = list(unpadded(rows, lambda row: row[0].depth, budget))
+    split = list(by_length(rows, lambda row: row[0].depth, budget, padding=0))
     places = torch.tensor([place for batch in split for _, own in batch for place in own])
     return [[query for query, _ in batch] for batch in split], places.argsort()
+
+
+def conditional(question: Question, scores: Tensor) -> Logprobs:
+    """log p(whole text) - log p(context), which needs a subtraction if a token spanned the join."""
+    logprobs, count = scores.numpy()[:, 0], len(question.continuations)
+    return np.asarray(logprobs[:count] - logprobs[count:].sum())
+
+
+class CausalBackend:
+    def __init__(self, model: PreTrainedModel, encoder: Encoder) -> None:
+        self.encoder, self.scorer = encoder, Scorer(model)
+
+    def answer(self, questions: Sequence[Question], progress: Progress) -> list[Logprobs]:
+        scores = self.scorer.score(self.encoder.encode(questions), progress)
+        return list(map(conditional, questions, scores))
+
+    def describe(self) -> dict[str, Any]:
+        return self.scorer.describe() | {"adds_bos": bool(self.encoder.bos)}
 
 
 def score(

@@ -4,7 +4,6 @@ A tree is its tokens and their depths in depth-first order: a node's parent is t
 one level up. A sequence's last token is predicted but never fed in, so it is no node.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -133,23 +132,22 @@ def _split(query: Query, budget: int) -> Iterator[Query]:
             yield from _split(Query(query.context, half), budget)
 
 
-def by_length(rows: Iterable[Tokens], budget: int) -> Iterator[list[Tokens]]:
-    """For models that take rows and no tree: batches of about `budget` tokens, longest first."""
-    batch: list[Tokens] = []
-    for row in sorted(rows, key=len, reverse=True):
-        if batch and (len(batch) + 1) * len(batch[0]) > budget:
+def by_length(
+    rows: Iterable[Row], length: Callable[[Row], int], budget: float, padding: float, most: int = 0
+) -> Iterator[list[Row]]:
+    """For models that take rows and no tree: batches of about `budget` tokens, longest first.
+
+    Each needs at most `padding` tokens of padding, and with `most`, has at most so many rows.
+    """
+    batch: list[Row] = []
+    width = wasted = 0
+    for row in sorted(rows, key=length, reverse=True):
+        wasted += width - length(row)
+        if batch and (len(batch) == most or (len(batch) + 1) * width > budget or wasted > padding):
             yield batch
             batch = []
+        if not batch:
+            width, wasted = length(row), 0
         batch.append(row)
     if batch:
         yield batch
-
-
-def unpadded(rows: Iterable[Row], length: Callable[[Row], int], budget: int) -> Iterator[list[Row]]:
-    """Batches of about `budget` tokens, each with rows of one length."""
-    groups = defaultdict(list)
-    for row in rows:
-        groups[length(row)].append(row)
-    for tokens, alike in groups.items():
-        step = max(1, budget // tokens)
-        yield from (alike[start : start + step] for start in range(0, len(alike), step))

@@ -6,8 +6,8 @@ here depends on an architecture. As ever, the tree is first checked against the 
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
@@ -16,11 +16,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, ProcessorMixin
 
-from lm_guise.scoring.backends import Answer, Answers, CausalBackend, conditional
+from lm_guise.data.images import Photo
 from lm_guise.scoring.check import checking
-from lm_guise.scoring.encoding import Encoder, Image, Question
+from lm_guise.scoring.encoding import Encoder, Question, check_fit
 from lm_guise.scoring.passes import input_device
-from lm_guise.scoring.scorer import Progress, Scorer
+from lm_guise.scoring.scorer import CausalBackend, Logprobs, Progress, Scorer, conditional
+from lm_guise.scoring.temporary import replaced
 from lm_guise.scoring.tree import Query, Tokens
 
 
@@ -53,8 +54,7 @@ class ImageConditionedModel:
         after = value[:, -1:] * (name == "cross_attention_mask")
         return torch.cat([value, after], dim=1)[:, places.clamp(max=value.shape[1])]
 
-    @contextmanager
-    def _encoding_once(self) -> Iterator[None]:
+    def _encoding_once(self) -> AbstractContextManager[Any]:
         encoder = self.model.get_encoder(modality="image")
         encode = encoder.forward
 
@@ -64,15 +64,7 @@ class ImageConditionedModel:
                 self.encoded[widened] = encode(*args, **kwargs)
             return copy.copy(self.encoded[widened])  # models write their own results into it
 
-        # A torch hook cannot skip a module. accelerate may have put a `forward` here already.
-        wrapped, encoder.forward = "forward" in vars(encoder), once
-        try:
-            yield
-        finally:
-            if wrapped:
-                encoder.forward = encode
-            else:
-                del encoder.forward
+        return replaced(encoder, "forward", once)  # a torch hook cannot skip a module
 
 
 def _is_per_token(name: str) -> bool:
@@ -86,48 +78,36 @@ class VisionBackend(CausalBackend):
         self.described: dict[str, set[str]] = defaultdict(set)  # by each image's scorer
         self._conditioned = lru_cache(maxsize=4)(self._condition)  # requests come image by image
 
-    def answer(self, questions: Sequence[Question], progress: Progress) -> Answers:
-        by_image = defaultdict(list)
-        for place, question in enumerate(questions):
-            by_image[question.image, question.preamble].append(place)
-        answers: dict[int, Answer] = {}
-        for (image, _), places in by_image.items():
-            asked = [questions[place] for place in places]
-            found = (
-                self._with_image(image, asked, progress)
-                if image
-                else super().answer(asked, progress)
-            )
-            answers |= dict(zip(places, found, strict=True))
-        return [answers[place] for place in range(len(questions))]
+    def answer(self, questions: Sequence[Question], progress: Progress) -> list[Logprobs]:
+        by_image: dict[Any, list[Question]] = defaultdict(list)
+        for question in questions:
+            by_image[question.image, question.preamble].append(question)
+        found = {key: iter(self._with(key[0], own, progress)) for key, own in by_image.items()}
+        return [next(found[question.image, question.preamble]) for question in questions]
 
     def describe(self) -> dict[str, Any]:
         found = {key: " and ".join(sorted(values)) for key, values in self.described.items()}
         return (found or self.scorer.describe()) | {"adds_bos": bool(self.encoder.bos)}
 
-    def _with_image(self, image: Image, questions: list[Question], progress: Progress) -> Answers:
-        mark, preamble, place = (
-            str(self.processor.image_token),
-            questions[0].preamble,
-            questions[0].image_at,
-        )
-        before, after = preamble[:place], preamble[place:]
+    def _with(self, image: Photo, questions: list[Question], progress: Progress) -> list[Logprobs]:
+        mark, first = str(self.processor.image_token), questions[0]
+        before, after = first.preamble[: first.image_at], first.preamble[first.image_at :]
         conditioned = self._conditioned(image, before + mark)
         token, queries = self.encoder.tokenizer.convert_tokens_to_ids(mark), []
-        for query in self.encoder.encode(
-            [replace(q, preamble=before + mark + after) for q in questions]
-        ):
+        marked = [replace(question, preamble=before + mark + after) for question in questions]
+        for query, question in zip(self.encoder.encode(marked), questions, strict=True):
             text = query.context[query.context.index(token) + 1 :]
             queries.append(Query(conditioned.opening + text, query.trie))
-        for query, question in zip(queries, questions, strict=True):
-            self.encoder.check_depth(query.depth, f"{question.where} with {image.where}")
+            check_fit(
+                f"{question.where} with {image.where}", queries[-1].depth, self.encoder.window
+            )
         scorer = Scorer(self.model, conditioned, conditioned.opening)
         scores = scorer.score(queries, progress)
         for key, value in scorer.describe().items():
             self.described[key].add(value)
         return list(map(conditional, questions, scores))
 
-    def _condition(self, image: Image, opening: str) -> ImageConditionedModel:
+    def _condition(self, image: Photo, opening: str) -> ImageConditionedModel:
         given = {"text": [opening], "images": [[image.pixels()]], "return_tensors": "pt"}
         inputs = self.processor(**given, add_special_tokens=False)
         # A chat template or the processor itself may have placed BOS.

@@ -6,13 +6,8 @@ from itertools import accumulate
 from typing import Any
 
 from lm_guise.core.errors import InputError
-from lm_guise.models.replies import (
-    ANSWER_TOKENS,
-    Reply,
-    from_probabilities,
-    from_text,
-    locate_answer,
-)
+from lm_guise.models import replies
+from lm_guise.models.replies import ANSWER_TOKENS, Reply
 from lm_guise.models.requests import Answer, Choose
 from lm_guise.models.served.client import MALFORMED, Filtered, Json, Rejected, Server
 from lm_guise.scoring.scorer import Progress
@@ -44,7 +39,6 @@ class ChatBackend:
                 failure = error
                 continue
             self.thinks |= reply.thought
-            self.has_logprobs = bool(self._trial["tokens"])
             return
         raise InputError(f"{failure} Check the address, which mostly ends in /v1, and the model.")
 
@@ -68,10 +62,8 @@ class ChatBackend:
         self._taken.add(system)
 
     def describe(self) -> dict[str, Any]:
-        path = (
-            "served: chat, with top_logprobs" if self.has_logprobs else "served: chat, text alone"
-        )
-        return {"path": path, "chat": True}
+        read = "with top_logprobs" if self._trial["tokens"] else "text alone"
+        return {"path": f"served: chat, {read}", "chat": True}
 
     def answer(self, questions: Sequence[Choose], progress: Progress) -> list[Answer]:
         answers = list(map(self._answer, questions))
@@ -85,14 +77,14 @@ class ChatBackend:
             if reply.unfinished and room < request.reasoning_limit:
                 reply, details = self._ask(request.message, request.system, request.reasoning_limit)
         except Filtered:
-            return from_text(request, Reply("", refused=True))
+            return replies.from_text(request, Reply("", refused=True))
         except Rejected as error:
             raise InputError(f"{request.where}: {error}") from None
         try:
-            found = from_probabilities(_masses(request, reply, details["tokens"]))
+            found = replies.from_probabilities(_masses(request, reply, details["tokens"]))
         except (*MALFORMED, OverflowError):
             found = None
-        return from_text(request, reply) if found is None else found
+        return replies.from_text(request, reply) if found is None else found
 
     def _ask(self, message: str, system: str, room: int) -> tuple[Reply, Json]:
         turns = [("system", system)] * bool(system) + [("user", message)]
@@ -112,25 +104,22 @@ class ChatBackend:
                 or (ending == "length" and not text.strip()),
             )
             tokens = (first.get("logprobs") or {}).get("content") or []
-            return reply, {
-                "tokens": tokens,
-                "cut": ending == "length",
-                "read": (found.get("usage") or {}).get("prompt_tokens"),
-            }
+            read = (found.get("usage") or {}).get("prompt_tokens")
         except MALFORMED:
             raise Rejected(
                 f"{self.server.address} did not answer with a chat completion."
             ) from None
+        return reply, {"tokens": tokens, "cut": ending == "length", "read": read}
 
 
 def _masses(request: Choose, reply: Reply, tokens: list[Json]) -> list[float]:
     """Each option's probability in the place where the reply gives one, after any thinking."""
     masses = dict.fromkeys((option.casefold() for option in request.options), 0.0)
-    located, whole = locate_answer(request, reply), "".join(token["token"] for token in tokens)
-    if located and (start := whole.rfind(reply.answer)) >= 0:
+    option, place = replies.locate_answer(request, reply) or ("", 0)
+    if option and (start := "".join(t["token"] for t in tokens).rfind(reply.answer)) >= 0:
         ends = accumulate(len(token["token"]) for token in tokens)
-        own = next(t for t, end in zip(tokens, ends, strict=True) if end > start + located.place)
-        if own["token"].strip().casefold() == located.option.casefold():
+        own = next(t for t, end in zip(tokens, ends, strict=True) if end > start + place)
+        if own["token"].strip().casefold() == option.casefold():
             for entry in own["top_logprobs"]:
                 if (spelling := entry["token"].strip().casefold()) in masses:
                     masses[spelling] += math.exp(entry["logprob"])

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import islice
 from typing import Any
 
@@ -13,14 +13,12 @@ import numpy as np
 
 from lm_guise.core.errors import InputError
 from lm_guise.core.files import fingerprint
-from lm_guise.models.model import SCORES_VERSION, Lot, Model
+from lm_guise.models.model import SCORES_VERSION, Backend, Lot, Model
 from lm_guise.models.requests import Ability, Answer, Request
-from lm_guise.models.served.address import Address
 from lm_guise.models.served.chooser import ChatBackend
-from lm_guise.models.served.client import Json, Rejected, Server
-from lm_guise.models.served.routes import TOLERANCE, abilities
+from lm_guise.models.served.client import Address, Json, Rejected, Server
+from lm_guise.models.served.routes import TOLERANCE
 from lm_guise.models.served.scorer import ServedBackend
-from lm_guise.scoring.backends import Backend
 from lm_guise.scoring.encoding import Encoder
 from lm_guise.scoring.scorer import Progress
 
@@ -36,11 +34,7 @@ class Connection:
 
     def __init__(self, address: Address, key: str, find_tokenizer: Callable[[], Any]) -> None:
         self.address, self.server = address, Server(address, key)
-        self._find_tokenizer = find_tokenizer
-
-    @cached_property
-    def tokenizer(self) -> Any:
-        return self._find_tokenizer()
+        self.tokenizer = cache(find_tokenizer)
 
     @cached_property
     def listing(self) -> Json:
@@ -65,17 +59,16 @@ class Connection:
 
     @cached_property
     def scorer(self) -> ServedBackend:
-        window = self.window
-        encoder = Encoder(self.tokenizer, window, spanning=True)
+        encoder = Encoder(self.tokenizer(), self.window, spanning=True)
         try:
-            found = abilities(self.server, encoder)
+            found = ServedBackend(self.server, encoder)
         except Rejected as error:
             raise InputError(
                 f"{self.address} gives no exact log-probabilities, and none is estimated. {error} "
                 f"{ASKED}"
             ) from None
-        logger.info("%s is scored by this path: %s.", self.address, found.route)
-        return ServedBackend(self.server, encoder, found)
+        logger.info("%s is scored by this path: %s.", self.address, found.abilities.route)
+        return found
 
     @cached_property
     def chooser(self) -> ChatBackend:
@@ -109,7 +102,7 @@ class ServedModel(Model):
 
     @property
     def tokenizer(self) -> Any:
-        return self.connection.tokenizer
+        return self.connection.tokenizer()
 
     @property
     def window(self) -> int | None:

@@ -1,23 +1,101 @@
-"""What a server can do, found by checking its answers against each other.
+"""The ways to get log-probabilities from `/v1/completions`, and which of them a server has.
 
 Servers accept options that they ignore, and some report a probability after `logit_bias` or the
-temperature has changed it. So no route is taken on trust, or by the server's name.
+temperature has changed it. So no route is taken on trust, or by the server's name: its answers are
+checked against each other.
 """
 
 import math
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from enum import StrEnum
-from functools import partial
+from typing import NamedTuple
 
 from lm_guise.core.errors import InputError
-from lm_guise.models.served.client import Rejected, Server
-from lm_guise.models.served.completions import echoed, next_token, next_tokens
+from lm_guise.models.served.client import MALFORMED, Json, Rejected, Server
 from lm_guise.scoring.encoding import Encoder
+from lm_guise.scoring.tree import Tokens
 
+FORCE = 100  # the largest `logit_bias` that the API allows
 TOLERANCE = 0.15  # nats. Half precision rounds a cached prompt and a fresh one this differently
 CONTEXT, ENDING = "The keeper of the old lighthouse opened the door and saw", " purple bread"
+
+
+class NextToken(NamedTuple):
+    """The one token that the server generated, and the likeliest in its place."""
+
+    id: int | None  # only llama.cpp's layout has ids
+    spelling: str
+    logprob: float
+    top: list[float]
+    by_id: dict[int, float]
+
+
+class Echo(NamedTuple):
+    """One entry for each token of a prompt but the first, which nothing predicts."""
+
+    spellings: list[str]
+    logprobs: list[float]
+    best: list[float | None]  # the log-probability of the likeliest token in its place
+
+
+def next_token(
+    server: Server, prompt: Tokens, *, width: int = 1, force: int | None = None
+) -> NextToken:
+    return next_tokens(server, [prompt], width=width, force=force)[0]
+
+
+def next_tokens(
+    server: Server, prompts: Sequence[Tokens], *, width: int = 1, force: int | None = None
+) -> list[NextToken]:
+    bias = {} if force is None else {"logit_bias": {str(force): FORCE}}
+    return list(map(_next_token, _logprobs(server, prompts, {"logprobs": width, **bias})))
+
+
+def _next_token(found: Json) -> NextToken:
+    try:
+        if "content" not in found:
+            (spelling,), (logprob,) = found["tokens"], found["token_logprobs"]
+            top = list(map(float, found["top_logprobs"][0].values()))
+            return NextToken(None, spelling, float(logprob), top, {})
+        (own,) = found["content"]
+        top = [float(entry["logprob"]) for entry in own["top_logprobs"]]
+        by_id = {e["id"]: p for e, p in zip(own["top_logprobs"], top, strict=True) if "id" in e}
+        return NextToken(own.get("id"), own["token"], float(own["logprob"]), top, by_id)
+    except MALFORMED:
+        raise Rejected("The server gave no log-probability of the token that it chose.") from None
+
+
+def echoed(server: Server, prompts: Sequence[Tokens]) -> list[Echo]:
+    echoes = []
+    # SGLang echoes no log-probabilities if `logprobs` is 0.
+    replies = _logprobs(server, prompts, {"echo": True, "logprobs": 1})
+    try:
+        for prompt, found in zip(prompts, replies, strict=True):
+            if len(found["token_logprobs"]) != len(prompt) + 1:  # the last one was generated
+                raise ValueError
+            tops = found.get("top_logprobs") or [None] * (len(prompt) + 1)
+            best = [max(top.values()) if top else None for top in tops[1:-1]]
+            logprobs = list(map(float, found["token_logprobs"][1:-1]))
+            echoes.append(Echo(found.get("tokens", [])[1:-1], logprobs, best))
+    except MALFORMED:
+        raise Rejected("The server did not echo the prompt's log-probabilities.") from None
+    return echoes
+
+
+def _logprobs(server: Server, prompts: Sequence[Tokens], options: Json) -> list[Json]:
+    prompt = prompts[0] if len(prompts) == 1 else prompts
+    body = {"prompt": prompt, "max_tokens": 1, "temperature": 0, **options}
+    reply, sent = server.post("/completions", body), sum(map(len, prompts))
+    try:
+        read = (reply.get("usage") or {}).get("prompt_tokens") or sent
+        choices = sorted(reply["choices"], key=lambda choice: choice.get("index", 0))
+        found = [{**choice["logprobs"]} for choice, _ in zip(choices, prompts, strict=True)]
+    except MALFORMED:
+        raise Rejected("The server's completion has no log-probabilities.") from None
+    if read not in (sent, len(prompts[0])):  # of several prompts, llama-server counts the first
+        raise Rejected(f"The server read {read} tokens where {sent} were sent.")
+    return found
 
 
 class Route(StrEnum):
@@ -28,44 +106,19 @@ class Route(StrEnum):
     FORCED = "served: forced tokens"  # a request for each token
 
 
-@dataclass(frozen=True)
-class Abilities:
-    route: Route
-    forces: bool  # whether a forced token comes with its probability before the bias
-    batches: bool  # whether one request can hold several prompts
-    vocabulary: int  # the widest list
-    filler: int  # a token that is safe to force
-    signature: list[float]  # log-probabilities of a fixed text, which tell one model from another
-
-
-def abilities(server: Server, encoder: Encoder) -> Abilities:
-    """Raises `Rejected`, with the reasons, if no route is exact."""
-    checks = _Checks(server, encoder)
-    forces = checks.passes("Forced tokens", checks.forced)
-    route = Route.FORCED
-    if checks.passes("Wide lists", checks.listed):
-        route = Route.LISTS
-    elif checks.passes("Echo", checks.echo):
-        route = Route.ECHO
-    elif not forces:
-        raise Rejected(" ".join(checks.failures))
-    batches = checks.passes("Batches", partial(checks.batch, route))
-    signature = [checks.greedy.logprob, checks.known[0]]
-    return Abilities(route, forces, batches, checks.vocabulary, checks.token, signature)
-
-
 def letters(text: str) -> str:
     """Servers differ in how they write a token's space."""
     return re.sub(r"[^A-Za-z0-9]", "", text)
 
 
-class _Checks:
+class Abilities:
     """Each route must agree with a plain greedy request, and with every route that passed."""
 
     def __init__(self, server: Server, encoder: Encoder) -> None:
+        """Raises `Rejected`, with the reasons, if no route is exact."""
         self.server, self.encoder, self.vocabulary = server, encoder, len(encoder.tokenizer)
         self.context, self.whole = encoder.tokens([CONTEXT, CONTEXT + ENDING])
-        self.token = self.whole[len(self.context)]
+        self.token = self.whole[len(self.context)]  # one that is safe to force
         self.known: list[float] = []  # its log-probability, by each route that passed
         self.failures: list[str] = []
         self.greedy = greedy = next_token(server, self.context, width=2)
@@ -75,6 +128,15 @@ class _Checks:
             "Its log-probabilities are those after sampling, or are made up.",
         )
         _agree(next_token(server, self.context).logprob, greedy.logprob, "the same request twice")
+        # Whether a forced token comes with its probability before the bias.
+        self.forces, self.route = self.passes("Forced tokens", self.forced), Route.FORCED
+        if self.passes("Wide lists", self.listed):
+            self.route = Route.LISTS
+        elif self.passes("Echo", self.echo):
+            self.route = Route.ECHO
+        _require(bool(self.known), " ".join(self.failures))
+        self.batches = self.passes("Batches", self.batch)  # several prompts in one request
+        self.signature = [greedy.logprob, self.known[0]]  # tells one model from another
 
     def passes(self, name: str, check: Callable[[], float]) -> bool:
         try:
@@ -91,7 +153,7 @@ class _Checks:
     def forced(self) -> float:
         found = next_token(self.server, self.context, width=2, force=self.token)
         if found.id is None:
-            obeyed = letters(found.spelling) == letters(self._spelled(self.token))
+            obeyed = letters(found.spelling) == letters(self.spelled(self.token))
         elif obeyed := found.id == self.token:
             self._same_words([found.spelling], [self.token])
         _require(obeyed, "It ignores `logit_bias`, or `--tokenizer` is not the model's.")
@@ -110,7 +172,7 @@ class _Checks:
             _require(len(found.top) == width, f"It lists only {len(found.top)} tokens.")
         _agree(max(found.top), self.greedy.logprob, "a short list and a long one")
         _agree(math.log(sum(map(math.exp, found.top))), 0, "the sum of all probabilities and 1")
-        self.vocabulary = width
+        self.vocabulary = width  # the widest list
         return found.by_id[self.token]
 
     def echo(self) -> float:
@@ -128,24 +190,24 @@ class _Checks:
         _require(len({*found.logprobs}) > 1, "It echoes one number for every token.")
         return logprob
 
-    def batch(self, route: Route) -> float:
+    def batch(self) -> float:
         """The second prompt's answer, which tells whether they come back in order."""
         longer = *self.context, self.token
-        if route is Route.ECHO:
+        if self.route is Route.ECHO:
             return echoed(self.server, [self.context, longer])[1].logprobs[-1]
-        if route is Route.FORCED:
+        if self.route is Route.FORCED:
             return next_tokens(self.server, [longer, self.context], force=self.token)[1].logprob
         found = next_tokens(self.server, [longer, self.context])[1]
         _agree(found.logprob, self.greedy.logprob, "a prompt alone and among others")
         return self.known[-1]
 
-    def _spelled(self, token: int) -> str:
+    def spelled(self, token: int) -> str:
         return str(self.encoder.tokenizer.decode([token]))
 
     def _same_words(self, spellings: list[str], tokens: list[int]) -> None:
         # A piece of a character, or a special token, has no one spelling.
         for theirs, token in zip(spellings, tokens, strict=False):
-            ours = self._spelled(token)
+            ours = self.spelled(token)
             if ours.strip().isalpha() and ours.isascii() and letters(theirs) != letters(ours):
                 raise InputError(
                     f"{self.server.address} reads token {token} as {theirs!r}, and the tokenizer "

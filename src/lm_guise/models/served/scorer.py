@@ -13,22 +13,15 @@ from lm_guise.core.errors import InputError
 from lm_guise.core.files import fingerprint
 from lm_guise.models.model import Notes
 from lm_guise.models.served.client import Rejected, Server
-from lm_guise.models.served.completions import NextToken, echoed, next_tokens
-from lm_guise.models.served.routes import Abilities, Route, letters
-from lm_guise.scoring.backends import Answer, conditional
+from lm_guise.models.served.routes import Abilities, NextToken, Route, echoed, letters, next_tokens
 from lm_guise.scoring.encoding import Encoder, Question
-from lm_guise.scoring.scorer import Progress
+from lm_guise.scoring.scorer import Logprobs, Progress, conditional
 from lm_guise.scoring.tree import ContinuationTrie, Tokens
 
 WIDTH = 160  # entries of a list, for each token that is wanted from it
 ENTRIES_A_REQUEST = 4000  # that take llama-server about as long to list as one more request
 IN_STEP = 4  # contexts in one request: as many as llama-server has slots
 BATCH = 128  # prompts that one request echoes
-
-
-class Cost(NamedTuple):
-    requests: int
-    tokens: int  # of prompts, whether or not the server has them cached
 
 
 def branching_points(trie: ContinuationTrie) -> dict[Tokens, list[int]]:
@@ -61,8 +54,12 @@ class ServedBackend:
     under way, by a digest of the tokens, so that an interrupted one is not paid for again.
     """
 
-    def __init__(self, server: Server, encoder: Encoder, abilities: Abilities) -> None:
-        self.server, self.encoder, self.abilities = server, encoder, abilities
+    def __init__(self, server: Server, encoder: Encoder) -> None:
+        self.server, self.encoder = server, encoder
+        self.abilities = can = Abilities(server, encoder)
+        echo = can.route is Route.ECHO
+        self.together = IN_STEP if can.batches and not echo else 1  # questions that share requests
+        self._echoes = BATCH if can.batches and echo else 1
         self.unfinished: dict[str, dict[str, float]] = {}
         self.stopped = Event()
         self._tokenizer = Lock()
@@ -70,13 +67,7 @@ class ServedBackend:
     def describe(self) -> dict[str, Any]:
         return {"path": self.abilities.route.value, "adds_bos": bool(self.encoder.bos)}
 
-    @property
-    def together(self) -> int:
-        """The most questions that can share their requests."""
-        can = self.abilities
-        return IN_STEP if can.batches and can.route is not Route.ECHO else 1
-
-    def answer(self, questions: Sequence[Question], progress: Progress) -> list[Answer]:
+    def answer(self, questions: Sequence[Question], progress: Progress) -> list[Logprobs]:
         with self._tokenizer:
             queries = self.encoder.encode(questions)
         keys = [fingerprint([query.context, query.trie.sequences]) for query in queries]
@@ -110,8 +101,8 @@ class ServedBackend:
         finally:
             notes["unfinished"] = self.unfinished
 
-    def cost(self, questions: Sequence[Question], together: int) -> Cost:
-        """At least. A token that a list leaves out takes one more request."""
+    def cost(self, questions: Sequence[Question], together: int) -> tuple[int, int]:
+        """Requests and prompt tokens, at least. A token that a list lacks takes one more."""
         requests = tokens = 0
         route, contexts = self.abilities.route, defaultdict(list)
         for query in self.encoder.encode(questions):
@@ -122,11 +113,7 @@ class ServedBackend:
             ends = trie.sequences if route is Route.ECHO else ends
             requests += math.ceil(len(ends) / self._echoes) * math.ceil(len(lengths) / together)
             tokens += sum(map(len, ends)) * len(lengths) + len(ends) * sum(lengths)
-        return Cost(requests, tokens)
-
-    @property
-    def _echoes(self) -> int:
-        return BATCH if self.abilities.batches and self.abilities.route is Route.ECHO else 1
+        return requests, tokens
 
     def _ask(self, trie: ContinuationTrie, walks: list[_Walk]) -> None:
         if self.abilities.route is Route.ECHO:
@@ -178,7 +165,7 @@ class ServedBackend:
 
     def _list(self, walks: list[_Walk], prefix: Tokens, following: list[int], width: int) -> None:
         # llama-server gives no list if the token that it generates is part of a character.
-        force = self.abilities.filler if self.abilities.forces else None
+        force = self.abilities.token if self.abilities.forces else None
         for walk, found in self._next(walks, prefix, width, force):
             for token in found.by_id.keys() & walk.missing(prefix, following):
                 walk.known[str((*prefix, token))] = found.by_id[token]
@@ -187,7 +174,7 @@ class ServedBackend:
         for walk, found in self._next(walks, prefix, 1, token):
             if found.id != token:
                 with self._tokenizer:
-                    spelling = self.encoder.tokenizer.decode([token])
+                    spelling = self.abilities.spelled(token)
                 same = letters(found.spelling) == letters(spelling) or not spelling.isascii()
                 if found.id is not None or not same:
                     raise Rejected(f"The server would not be forced to write {spelling!r}.")
