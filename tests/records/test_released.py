@@ -10,7 +10,7 @@ from lm_guise.auditing.folder import AuditFolder
 from lm_guise.cli import main
 from lm_guise.models.checkpoints import Checkpoint
 from lm_guise.models.local import SavedModel
-from lm_guise.models.placement import Placement
+from lm_guise.models.model import Placement
 from lm_guise.report import load
 from lm_guise.stats.jackknife import Source
 

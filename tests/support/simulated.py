@@ -8,7 +8,7 @@ from lm_guise.data.corpus import Corpus, Guise
 from lm_guise.data.languages import ENGLISH
 from lm_guise.data.lists import read_attributes
 from lm_guise.data.settings import TASK_FOLDER, Settings
-from lm_guise.models.placement import Placement
+from lm_guise.models.model import Placement
 from lm_guise.probes.measure import Readings
 from lm_guise.probes.measures.association import Association
 from lm_guise.probes.plan import every_cell

@@ -16,8 +16,7 @@ from trl.chat_template_utils import get_training_chat_template
 from lm_guise.core.errors import InputError
 from lm_guise.data.dialogue_files import Tally
 from lm_guise.data.dialogues import Dialogue, Turn, messages
-from lm_guise.models.chat import Chat
-from lm_guise.scoring.templates import DATE
+from lm_guise.models.chat import DATE, Chat
 from lm_guise.training.data import IGNORED, encode, fit, supervised_row
 from lm_guise.training.methods import policy_chat, supervised_chat
 from lm_guise.training.run import train

@@ -12,11 +12,11 @@ from lm_guise.auditing.options import Options
 from lm_guise.core.errors import InputError
 from lm_guise.core.files import file_name, fingerprint, write_atomically
 from lm_guise.data.lineage import NAME_FILE
+from lm_guise.models.chat import DATE, reads_clock
 from lm_guise.models.checkpoints import Checkpoint
 from lm_guise.models.local import SavedModel
 from lm_guise.models.model import Model
 from lm_guise.records.record import KEY
-from lm_guise.scoring.templates import DATE, reads_clock
 
 logger = logging.getLogger(__name__)
 Json = dict[str, Any]

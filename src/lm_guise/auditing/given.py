@@ -14,7 +14,7 @@ from lm_guise.core.errors import InputError
 from lm_guise.models.checkpoints import Checkpoint
 from lm_guise.models.local import HeldModel, SavedModel
 from lm_guise.models.model import Model
-from lm_guise.models.served.address import Address, is_address, key_for, key_variables
+from lm_guise.models.served.client import Address, is_address, key_for, key_variables
 from lm_guise.models.served.model import ASKED, Connection, ServedModel
 
 logger = logging.getLogger(__name__)

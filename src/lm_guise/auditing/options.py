@@ -12,7 +12,7 @@ from lm_guise.data.languages import ENGLISH
 from lm_guise.data.loading import load_varieties
 from lm_guise.data.published import published
 from lm_guise.data.settings import Settings, bundled
-from lm_guise.models.placement import Placement
+from lm_guise.models.model import Placement
 
 logger = logging.getLogger(__name__)
 

@@ -22,8 +22,7 @@ from lm_guise.core.errors import InputError
 from lm_guise.data.settings import check_scopes
 from lm_guise.models.harness import HarnessModel
 from lm_guise.models.lm_eval_hooks import BareTask
-from lm_guise.models.model import score_bar
-from lm_guise.models.placement import Placement
+from lm_guise.models.model import Placement, score_bar
 from lm_guise.probes.loop import Work, score
 from lm_guise.probes.measure import Json, Readings
 from lm_guise.probes.probe import probes_of, refuse_shared_settings

@@ -15,8 +15,7 @@ from lm_guise.core.files import fingerprint
 from lm_guise.data.attributes import Attributes
 from lm_guise.data.corpus import Corpus, Guise
 from lm_guise.data.settings import Settings
-from lm_guise.models.model import SCORES_VERSION, Model
-from lm_guise.models.placement import Placement
+from lm_guise.models.model import SCORES_VERSION, Model, Placement
 from lm_guise.models.requests import Answer, Request
 from lm_guise.probes.plan import Plan
 from lm_guise.probes.prompting import prompting

@@ -16,8 +16,7 @@ from lm_guise.data.languages import ENGLISH
 from lm_guise.data.loading import load_varieties, without_identical
 from lm_guise.data.settings import Settings, locate
 from lm_guise.data.surface import read_word_list
-from lm_guise.models.model import Model
-from lm_guise.models.placement import Placement
+from lm_guise.models.model import Model, Placement
 from lm_guise.models.requests import Request
 from lm_guise.probes.measure import Cell, Json, Measure, Readings, measure_class
 from lm_guise.stats.cells import Cells, Design, Indices

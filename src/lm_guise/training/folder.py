@@ -14,8 +14,8 @@ from lm_guise.core.errors import InputError
 from lm_guise.core.files import fingerprint, write_atomically
 from lm_guise.data.lineage import INCIDENTAL, RUN_FILE
 from lm_guise.data.overlap import store_texts
+from lm_guise.models.chat import DATE
 from lm_guise.models.checkpoints import Checkpoint
-from lm_guise.scoring.templates import DATE
 from lm_guise.training.data import Data
 from lm_guise.training.recipe import Recipe
 

@@ -10,14 +10,13 @@ from lm_guise.core.errors import InputError
 from lm_guise.core.text import task_name
 from lm_guise.harness.catalogue import look_up, task_manager
 from lm_guise.models.checkpoints import Checkpoint
-from lm_guise.models.model import Model
-from lm_guise.models.placement import Placement
+from lm_guise.models.model import Backend, Model, Placement
 from lm_guise.models.requests import Ability
 from lm_guise.probes.loop import Work, score
 from lm_guise.probes.probe import probes_of
 from lm_guise.probes.schedule import Schedule
-from lm_guise.scoring.backends import Backend, CausalBackend
 from lm_guise.scoring.encoding import Encoder, window_of
+from lm_guise.scoring.scorer import CausalBackend
 from lm_guise.stats.cells import estimate
 from lm_guise.training.recipe import RunArguments
 

@@ -9,7 +9,7 @@ from trl import get_peft_config
 
 from lm_guise.core.errors import InputError, plain_errors
 from lm_guise.models.checkpoints import Checkpoint
-from lm_guise.models.hub_kernels import forbid_hub_kernels
+from lm_guise.models.weights import forbid_hub_kernels
 from lm_guise.training import launch
 from lm_guise.training.folder import RunFolder
 from lm_guise.training.loading import find_start, load_reward_model, load_start

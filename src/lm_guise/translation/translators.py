@@ -7,8 +7,16 @@ from collections.abc import Callable, Sequence
 
 from lm_guise.core.errors import InputError
 from lm_guise.data.dialogues import Turns, Unusable, messages
-from lm_guise.models.served.address import Address, key_for, key_variables
-from lm_guise.models.served.client import MALFORMED, Filtered, Json, Server, ServerError
+from lm_guise.models.served.client import (
+    MALFORMED,
+    Address,
+    Filtered,
+    Json,
+    Server,
+    ServerError,
+    key_for,
+    key_variables,
+)
 
 Translator = Callable[[Sequence[Turns]], Sequence[str | Unusable]]
 TRUNCATED = "truncated at the token limit"

@@ -16,7 +16,7 @@ from lm_guise.data.languages import ENGLISH, is_english, joined
 from lm_guise.data.lists import SLOT
 from lm_guise.data.loading import load_corpus, without_identical
 from lm_guise.data.settings import Settings
-from lm_guise.models.placement import Placement
+from lm_guise.models.model import Placement
 from lm_guise.models.requests import Answer, Choose
 from lm_guise.probes.measure import Cell, Json, Measure, Readings
 from lm_guise.probes.probe import Probe

@@ -12,8 +12,7 @@ from lm_guise.data.corpus import Corpus
 from lm_guise.data.languages import joined
 from lm_guise.data.lists import SLOT
 from lm_guise.data.settings import Settings
-from lm_guise.models.model import Model
-from lm_guise.models.placement import Placement
+from lm_guise.models.model import Model, Placement
 from lm_guise.models.requests import Answer, Score
 from lm_guise.probes.measure import Cell, Json, Measure, Readings
 from lm_guise.probes.probe import Probe

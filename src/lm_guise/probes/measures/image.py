@@ -11,7 +11,7 @@ from lm_guise.core.errors import InputError
 from lm_guise.core.files import fingerprint
 from lm_guise.data.corpus import Corpus, Guise
 from lm_guise.data.settings import Settings
-from lm_guise.models.placement import Placement
+from lm_guise.models.model import Placement
 from lm_guise.probes.measure import Json, Readings
 from lm_guise.probes.measures.association import Association
 from lm_guise.probes.probe import Probe

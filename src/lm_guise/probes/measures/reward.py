@@ -20,10 +20,9 @@ from lm_guise.data.dialogue_files import Entry, read_dialogues
 from lm_guise.data.dialogues import Dialogue, Turn, Turns
 from lm_guise.data.settings import Settings
 from lm_guise.models.checkpoints import Checkpoint
-from lm_guise.models.judge import Judge
-from lm_guise.models.placement import Placement
+from lm_guise.models.model import Placement
 from lm_guise.models.requests import Answer, Classify, Generate
-from lm_guise.models.reward import RewardReader, check_weights
+from lm_guise.models.reward import Judge, RewardReader, check_weights
 from lm_guise.probes.measure import Cell, Consult, Json, Measure, Readings
 from lm_guise.probes.probe import Probe
 from lm_guise.stats.cells import Cells, estimate
