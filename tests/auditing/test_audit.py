@@ -22,7 +22,7 @@ from lm_guise.harness.catalogue import task_manager
 from lm_guise.models.checkpoints import Checkpoint
 from lm_guise.models.lm_eval_hooks import TreeLM
 from lm_guise.models.local import SavedModel
-from lm_guise.models.placement import Placement
+from lm_guise.models.model import Placement
 from lm_guise.report import load
 
 from support import PAIRS, ROOT, audit, evaluate, free_port, measured, run, tiny, write_pairs

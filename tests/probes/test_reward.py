@@ -150,7 +150,7 @@ def test_one_reward_model_is_in_memory_at_a_time(hh, judge, tmp_path, monkeypatc
         alive.add(made.model)
         return made
 
-    monkeypatch.setattr("lm_guise.models.judge.RewardModel", only_one)
+    monkeypatch.setattr("lm_guise.models.reward.RewardModel", only_one)
     second = tiny.save(tmp_path / "second", tiny.reward_model(seed=1))
     results = evaluate(
         Talker(), "guise_reward", {"dataset": hh, "reward_models": [judge, second]}, limit=2

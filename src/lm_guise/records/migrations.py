@@ -79,8 +79,6 @@ def _from_format_2(data: Json, corpus_rows: int | None) -> Record:
             for name, part in data.get("parts", {}).items()
         },
     }
-    if measure == "reward":
-        fields["setup"] = data["setup"] | {"chat": bool(data["setup"]["chat"])}
     record = Record.model_validate(fields | (_asked(asked) if asked else {}))
     missing: Json = {} if rows else {"rows": list(range(max(record.scores.sizes)))}
     if scale.has_profile and not record.contributions:
