@@ -219,7 +219,7 @@ def test_one_model_at_a_time(parallelize, models, files, hh, judge, tmp_path, mo
 
 
 def test_batches_by_length_give_each_prompt_its_own_reply(base, monkeypatch):
-    monkeypatch.setattr("lm_guise.models.local.CPU_PADDING", 8)
+    monkeypatch.setattr("lm_guise.models.audited_lm.CPU_PADDING", 8)
     ours = saved_model(base).lm
     prompts = [" ".join([pair[0]] * count) for pair in PAIRS for count in (3, 1)]
     greedy = {"until": ["\n"], "max_gen_toks": 4, "do_sample": False}
