@@ -14,7 +14,7 @@ from tqdm import tqdm
 from lm_guise.auditing.given import models_of
 from lm_guise.auditing.options import Options
 from lm_guise.auditing.store import RowStore
-from lm_guise.auditing.stored import StoredModel
+from lm_guise.auditing.stored_model import StoredModel
 from lm_guise.models.requests import Ability
 from lm_guise.models.served.routes import next_token
 from lm_guise.probes.loop import Work, score, windows

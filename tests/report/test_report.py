@@ -121,7 +121,7 @@ def test_of_two_results_the_newer_is_shown_with_a_note(tmp_path):
 def test_a_truncated_or_foreign_file_is_named(spoil, tmp_path):
     path = simulated.write(tmp_path, "base", {TASK: BASE})
     text = path.read_text()
-    newer = text.replace('"format": 2', '"format": 3')
+    newer = text.replace('"format": 3', '"format": 4')
     path.write_text({"cut": text[:999], "foreign": '{"results": [1]}', "newer": newer}[spoil])
     with pytest.raises(InputError, match=re.escape(str(path))):
         load([tmp_path])
