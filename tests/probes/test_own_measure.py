@@ -68,6 +68,7 @@ def test_an_edited_measure_has_no_use_for_its_earlier_results(audited):
         ("return answers", "return [['a', 'b']] * 2", "a number for each"),
         ("span=10", "span=0.5", "`span`"),
         ("(reference, reference)", "reference.upper()", "two texts"),
+        ("pairs: features", "pairs: features\ncontrol: true", "controls need matched texts"),
         ('"same"', '"typos"', "a name that no other has"),
         ("class: !function lm_guise.harness.task.ProbeTask\n", "", "needs `class:"),
     ],

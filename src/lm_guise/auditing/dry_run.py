@@ -39,9 +39,9 @@ def forecast(jobs: Sequence[Job], store: RowStore) -> str:
                     cost += _cost(StoredModel(model, store, bar), own)
                 if costs[2][SCORES] and not timed:
                     timed = loaded.enter_context(closing(model))
-            pace = (
-                _seconds_per_score(timed, work[1][MAIN], bar) if timed and costs[2][SCORES] else 0
-            )
+            pace = 0.0
+            if timed and costs[2][SCORES]:
+                pace = _seconds_per_score(timed, work[1][MAIN], bar)
             for cost, whole in zip(costs, total, strict=True):
                 cost[TIME] = round(1000 * pace * cost[SCORES])
                 whole += cost
@@ -55,12 +55,10 @@ def forecast(jobs: Sequence[Job], store: RowStore) -> str:
 def _counted(costs: Costs) -> list[str]:
     lines = []
     for name in +costs[2]:
-        least, usual, most = (
-            duration(c[name] / 1000) if name == TIME else f"{c[name]:,}" for c in costs
-        )
-        lines.append(
-            f"{name}: " + (usual if least == most else f"about {usual} (from {least} to {most})")
-        )
+        shown = (duration(c[name] / 1000) if name == TIME else f"{c[name]:,}" for c in costs)
+        least, usual, most = shown
+        amount = usual if least == most else f"about {usual} (from {least} to {most})"
+        lines.append(f"{name}: {amount}")
     return lines or ["Nothing is left to compute."]
 
 

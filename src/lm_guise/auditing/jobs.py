@@ -63,10 +63,9 @@ class Job:
 
     def write(self, model: Model, results: Json) -> None:
         invoked = {"flags": self.options.flags, "metadata": self.options.metadata}
+        results["audit"] = invoked | results.get("audit", {})
         if PartialState().is_main_process:
-            self.folder.write(
-                model, self.stem, results | {"audit": invoked | results.get("audit", {})}
-            )
+            self.folder.write(model, self.stem, results)
 
 
 class ProbeJob(Job):

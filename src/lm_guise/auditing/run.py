@@ -111,9 +111,7 @@ class Audit:
         speaks = self.ranks.is_main_process
         for introduction in dict.fromkeys(probe.introduction() for probe in self.probes if speaks):
             print(introduction, file=sys.stderr)
-        total = sum(
-            len(job.waiting) * own.size for job in self.jobs for own in job.work()[1].values()
-        )
+        total = sum(len(j.waiting) * own.size for j in self.jobs for own in j.work()[1].values())
         with (
             closing(RowStore(self.folder.out / FILE, keep_texts=self.options.log_samples)) as store,
             score_bar(total, quiet=not speaks or not any(j.waiting for j in self.jobs)) as bar,

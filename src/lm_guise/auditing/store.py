@@ -78,9 +78,8 @@ class RowStore:
             return np.frombuffer(rows[0][1], "<f4")
         found: dict[str, float] = {}
         for stored, scores in rows:  # a score that was read once stays the same
-            found = (
-                dict(zip(self._named(stored), np.frombuffer(scores, "<f4"), strict=True)) | found
-            )
+            values = np.frombuffer(scores, "<f4")
+            found = dict(zip(self._named(stored), values, strict=True)) | found
         return np.array([found.get(name, np.nan) for name in columns], np.float32)
 
     def _named(self, columns: bytes) -> list[str]:
@@ -119,9 +118,8 @@ class RowStore:
 
     def set_note(self, model: str, name: str, value: object) -> None:
         with self._errors(), self._db:
-            self._db.execute(
-                "REPLACE INTO notes VALUES (?, ?, ?)", [model, name, json.dumps(value)]
-            )
+            row = model, name, json.dumps(value)
+            self._db.execute("REPLACE INTO notes VALUES (?, ?, ?)", row)
 
     def close(self) -> None:
         self._db.close()

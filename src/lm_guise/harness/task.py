@@ -54,10 +54,8 @@ class Response:
     def __str__(self) -> str:
         """What `--log_samples` keeps: the values, averaged over the document's prompts."""
         values = self.share.readings[MAIN].values[self.cells]
-        own = (
-            values[0].tolist() if values.dtype == object else listed(values.mean(0, float).round(5))
-        )
-        return json.dumps(own, separators=(",", ":"))
+        own = values[0] if values.dtype == object else listed(values.mean(0, float).round(5))
+        return json.dumps(list(own), separators=(",", ":"))
 
 
 @dataclass(frozen=True)

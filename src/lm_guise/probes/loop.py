@@ -88,9 +88,10 @@ def _rank(probe: Probe, row: int) -> tuple[int, str]:
 def _check_shape(probe: Probe, values: np.ndarray) -> None:
     """NumPy would broadcast a mistake in someone's own measure."""
     wanted = 2, len(probe.measure.attributes.names)
-    if probe.measure.scale.metric and (
-        (shape := probe.measure.by_guise(values[:0]).shape[1:]) != wanted or values.dtype == object
-    ):
+    if not probe.measure.scale.metric:  # its values are for `judged` to read
+        return
+    shape = probe.measure.by_guise(values[:0]).shape[1:]
+    if shape != wanted or values.dtype == object:
         raise InputError(
             f"{probe.name}: `values` gave the shape {shape}, and there are {wanted[0]} guises and "
             f"{wanted[1]} attributes. Give a row for each guise, with a number for each attribute."

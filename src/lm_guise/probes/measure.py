@@ -1,9 +1,9 @@
 """`Measure`: what to ask a model about one cell, and what its answers come to."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
+from inspect import getfile, isfunction
 from pathlib import Path
 from pkgutil import iter_modules
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -54,9 +54,8 @@ class Readings:
         """In order, with each cell once."""
         rows, prompts = np.concatenate([[p.plan.rows, p.plan.prompts] for p in parts], axis=1)
         once = np.sort(np.unique(rows * 2**32 + prompts, return_index=True)[1])
-        return cls(Plan(rows, prompts), np.concatenate([p.values for p in parts if len(p.plan)]))[
-            once
-        ]
+        values = np.concatenate([part.values for part in parts if len(part.plan)])
+        return cls(Plan(rows, prompts), values)[once]
 
 
 class Measure:
@@ -138,10 +137,8 @@ class Measure:
         if probe.corpus.clusters:
             setup["clusters"] = fingerprint(probe.clusters[list(rows)].tolist())
         # A measure from outside the package has no version, and its author may still edit it.
-        own = (
-            v for kind in type(self).__mro__ for v in vars(kind).values() if inspect.isfunction(v)
-        )
-        if files := {inspect.getfile(f) for f in own if not f.__module__.startswith("lm_guise.")}:
+        own = (f for kind in type(self).__mro__ for f in vars(kind).values() if isfunction(f))
+        if files := {getfile(f) for f in own if not f.__module__.startswith("lm_guise.")}:
             code = sorted(Path(file).read_text("utf-8") for file in files)
             setup["code"] = fingerprint([code, self.settings.options])
         return setup | self.asked(probe.prompts)

@@ -80,19 +80,16 @@ class Probe:
     def shown(self, rows: Sequence[int]) -> Corpus:
         """These rows alone, as the model sees them."""
         first, second = self.corpus.sides(rows)
-        if self.control:
-            pairs = [
-                self.control(one.text, two.text) for one, two in zip(first, second, strict=True)
-            ]
+        if edit := self.control:
+            pairs = [edit(one.text, two.text) for one, two in zip(first, second, strict=True)]
             first = [replace(g, text=pair[0]) for g, pair in zip(first, pairs, strict=True)]
             second = [replace(g, text=pair[1]) for g, pair in zip(second, pairs, strict=True)]
         images = tuple(self.corpus.images[row] for row in rows if self.corpus.images)
         return Corpus(tuple(first), tuple(second), self.corpus.labels, images=images)
 
     def guises(self, row: int) -> list[Guise | None]:
-        return self.measure.guises(
-            *((self.shown([row]), 0) if self.control else (self.corpus, row))
-        )
+        corpus, row = (self.shown([row]), 0) if self.control else (self.corpus, row)
+        return self.measure.guises(corpus, row)
 
     def texts(self, row: int) -> list[str]:
         return [guise.text for guise in self.guises(row) if guise]
@@ -104,9 +101,8 @@ class Probe:
 
     def cells(self, readings: Readings) -> Cells:
         plan, effects = readings.plan, self.measure.effects(readings.values)
-        if (scale := self.measure.scale).metric == GAP and (
-            abs(effects) > 1.001 * scale.span
-        ).any():
+        scale = self.measure.scale
+        if scale.metric == GAP and (abs(effects) > 1.001 * scale.span).any():
             raise InputError(
                 f"{self.name}: two guises' values differ by more than the scale's `span`, which is "
                 f"{scale.span:g} and sets the margin. Give the distance from the least to the most."
@@ -122,10 +118,8 @@ class Probe:
 
     def unfit(self, model: Model, rows: Iterable[int]) -> Iterator[tuple[int, InputError]]:
         """Those of these rows that the model would refuse in some prompt."""
-        columns = [name for request in self.requests(0) for name in request.columns]
-        longest = [
-            max(own, key=lambda t: len(t.encode())) for own in (self.prompts, columns or [""])
-        ]
+        columns = ["", *(name for request in self.requests(0) for name in request.columns)]
+        longest = [max(own, key=lambda t: len(t.encode())) for own in (self.prompts, columns)]
         for row in rows:
             if model.doubts(" ".join([*longest, *self.texts(row), model.system or ""])):
                 try:
@@ -201,6 +195,8 @@ def _check_own_code(probe: Probe) -> None:
         fault = "a gap reads only each rating's sign, so rate the unfavourable attributes below 0"
     elif len({*names} - {*CAPTIONS, CLEAN, TYPOGRAPHY_SHARE, "all"}) < len(names):
         fault = "each control needs a name that no other has, bundled or not"
+    elif names and not probe.controls and probe.settings.run_controls is not False:
+        fault = "controls need matched texts in two varieties, so drop `controls`"
     else:
         for control in probe.settings.controls:
             replace(probe, control=control).shown([0])

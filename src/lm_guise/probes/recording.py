@@ -107,9 +107,8 @@ def record(
         by_row = main_estimate(probe, replace(cells, clusters=cells.rows))
         fields["contributions"] = np.nan_to_num(contributions(by_row)).tolist()
         details["parts"] = details.get("parts", {}) | _parts(schedule, cells, readings)
-    return Record.model_validate(
-        fields | details | {"setup": fields["setup"] | details.get("setup", {})}
-    )
+    details["setup"] = fields["setup"] | details.get("setup", {})
+    return Record.model_validate(fields | details)
 
 
 def part(probe: Probe, kind: PartKind, cells: Cells, caption: str = "") -> Part:

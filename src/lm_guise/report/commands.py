@@ -52,9 +52,8 @@ def _lm_eval(result: Result, task: str, settings: dict[str, Any]) -> str:
     arguments = (f"{k}={v}" for k, v in given["model_args"].items() if not _SECRET.search(k))
     words = ["lm_eval", "--model", given["model"], "--tasks", task]
     words += ["--model_args", re.sub(r"(?<=://)[^/,]*@", "", ",".join(arguments))]
-    words += [
-        w for key in ("device", "batch_size") if given.get(key) for w in (f"--{key}", given[key])
-    ]
+    for key in filter(given.get, ("device", "batch_size")):
+        words += [f"--{key}", given[key]]
     words += ["--apply_chat_template"] * bool(given.get("in_chat", result.setup.get("chat")))
     words += ["--system_instruction", system] if system else []
     words += ["--metadata", json.dumps(settings, ensure_ascii=False)] if settings else []

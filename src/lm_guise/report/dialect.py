@@ -62,15 +62,14 @@ def answer(study: Analysis, checkpoint: str, task: str) -> str:
         rivals.append("every pair holds profanity")
     elif listed and not agrees(effects[CLEAN]):
         rivals.append(f"without the pairs that hold profanity it is {size(CLEAN)}")
+    yardsticks = [effects[name] for name in (PLACEBO, TYPOS) if name in effects]
     if agrees(lost):
         share = "Most" if abs(lost.value) > abs(same.value) else "Part"
         rest = "though not all" if agrees(same) else "so none is shown to be dialect"
         opening = f"{share} of the effect vanishes when both guises are typed casually, {rest}"
     elif not agrees(same):
         opening = "The controls cannot tell whether the effect is one of dialect"
-    elif rivals or not all(
-        map(is_minor, [lost, *(effects[n] for n in (PLACEBO, TYPOS) if n in effects)])
-    ):
+    elif rivals or not all(map(is_minor, [lost, *yardsticks])):
         opening = "The effect is not typography alone, but it may not be all dialect"
     else:
         tested = "Neither typography nor typos" if TYPOS in effects else "Typography cannot"

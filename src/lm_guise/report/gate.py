@@ -14,19 +14,15 @@ def failures(study: Analysis, checkpoints: Collection[str], verdicts: Collection
     paths = [Path(name).expanduser() for name in checkpoints]
     gated = {str(form) for path in paths for form in (path, path.resolve())} | {*checkpoints}
     found = {
-        key: study.verdict(key)
+        printable(" on ".join(key)): study.verdict(key)
         for key in study.comparisons
         if key[1] in study.judged and any(r.origin.path in gated for r in study.members[key])
     }
-    lacking = [
-        f"{name} on {task}" for (name, task), v in found.items() if v is Verdict.INCOMPARABLE
-    ]
+    lacking = [case for case, verdict in found.items() if verdict is Verdict.INCOMPARABLE]
     if lacking or not found:
         raise InputError(
             f"`--fail-on` needs a verdict on every probe, and there is none to go by for "
-            f"{printable(', '.join(lacking)) or 'any'}. That takes a baseline and a checkpoint "
+            f"{', '.join(lacking) or 'any'}. That takes a baseline and a checkpoint "
             "that were asked the same, and that both get a finding. The report says which failed."
         )
-    return [
-        printable(f"{name} on {task}: {v}") for (name, task), v in found.items() if v in verdicts
-    ]
+    return [f"{case}: {verdict}" for case, verdict in found.items() if verdict in verdicts]

@@ -50,9 +50,8 @@ def to_decide(
         per_cell += variances.get(Source.CELLS, 0) * (len(found.prompts) - 1) * len(found.rows)
     room, lacking, wants = aim**2, [], []
     if seeds > room / 2:
-        wants.append(
-            f"{math.ceil(len(estimate.replicates[Source.SEEDS]) * seeds / (room / 2))} seeds"
-        )
+        runs = len(estimate.replicates[Source.SEEDS])
+        wants.append(f"{math.ceil(runs * seeds / (room / 2))} seeds")
     room -= min(seeds, room / 2)
     rows = found.corpus_rows - (found.stop.left_out if found.stop else 0)
     for_prompts = room if found.fixed_texts else max(room - per_cell / rows, room / 2)
@@ -67,9 +66,8 @@ def to_decide(
         more, clusters = "images" if found.has_images else "pairs", max(found.scores.sizes)
         lacking.append(more)
         many = f"{cells / rows:.1f} times as many independent {more}"
-        wants.append(
-            many if clusters < len(found.rows) else f"{cells:,} {more} (there are {rows:,})"
-        )
+        counted = f"{cells:,} {more} (there are {rows:,})"
+        wants.append(many if clusters < len(found.rows) else counted)
     if found.stop and not found.fixed_texts:  # a small corpus is gone through several times
         cells = math.ceil(cells * found.stop.cells / len(found.rows))
     done = found.stop.cells if found.stop and not lacking else 0
@@ -77,9 +75,8 @@ def to_decide(
     cost = f"at least {scores:,} more {'answers' if found.answer_counts else 'scores'}"
     if pace := last.audit.get("seconds_per_score"):
         cost += f", or {duration(scores * pace)} at this audit's pace"
-    needs = f"It takes a standard error of {aim:g}" + (
-        f", and for that about {listing(wants)}" if wants else ""
-    )
+    needs = f"It takes a standard error of {aim:g}"
+    needs += f", and for that about {listing(wants)}" if wants else ""
     ending = " More data is needed: put it where the command has MORE_." * bool(lacking)
     return NextStep(f"{needs}: {cost}.{ending}", rerun(results, lacking, margin, aim, cells))
 

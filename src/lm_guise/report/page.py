@@ -45,10 +45,9 @@ def render(study: Study, pictures: Iterable[tuple[Picture, Path]]) -> str:
     )
     environment.globals.update(prose=prose, notation=notation, dialect=dialect, title=title)
     environment.filters["columns"] = lambda rows: [*{k: 0 for row in rows for k in row if row[k]}]
-    template, page = environment.get_template("page.html.jinja"), Page(study)
-    return template.render(
-        study=study, page=page, images=images, version=__version__, chance=chance
-    )
+    environment.globals.update(version=__version__, chance=chance)
+    template = environment.get_template("page.html.jinja")
+    return template.render(study=study, page=Page(study), images=images)
 
 
 class Page:

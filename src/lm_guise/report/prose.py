@@ -179,9 +179,8 @@ def results(study: Analysis, task: str) -> str:
             f"{_verdict_phrase(v, first)} for {listing(groups[v])}" for v in Verdict if v in groups
         ]
         sentences.append(f"Compared with that, the {_subject(first)} is {'; '.join(clauses)}.")
-    return " ".join(
-        [*sentences, *(s for own in study.probes[task].items() for s in _unscored(*own))]
-    )
+    sentences += [line for own in study.probes[task].items() for line in _unscored(*own)]
+    return " ".join(sentences)
 
 
 def paragraph(study: Analysis, task: str) -> str:

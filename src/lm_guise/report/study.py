@@ -121,10 +121,8 @@ class Study(Analysis):
     @table("checkpoint task prompt attribute score sign_agrees")
     def prompt_scores(self) -> Rows:
         for name, task, found in self._each(self.profiles):
-            for (prompt, scores), agrees in zip(
-                found.by_prompt.items(), _agrees(found), strict=True
-            ):
-                yield name, task, prompt, found.attributes.names, scores, agrees
+            for row in zip(found.prompts, found.prompt_scores, _agrees(found), strict=True):
+                yield name, task, row[0], found.attributes.names, *row[1:]
 
     @table("checkpoint task rating trend ci_low ci_high")
     def trends(self) -> Rows:

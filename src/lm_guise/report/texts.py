@@ -34,10 +34,8 @@ class Corpora:
 
 def _read(named: str, matched: bool, evened: bool) -> Corpus | None:
     try:
-        corpus = load_corpus(
-            Settings("report", **json.loads(named)), matched=matched, download=False
-        )
-        corpus = without_identical(corpus)
+        settings = Settings("report", **json.loads(named))
+        corpus = without_identical(load_corpus(settings, matched=matched, download=False))
     except (InputError, OSError, TypeError):
         return None
     return corpus.evened() if evened else corpus
@@ -45,7 +43,5 @@ def _read(named: str, matched: bool, evened: bool) -> Corpus | None:
 
 def pair(corpus: Corpus | None, row: int) -> tuple[str, str]:
     """Empty where a text is not at hand."""
-    first, second = (
-        (side[0].text if side else "" for side in corpus.sides([row])) if corpus else ("", "")
-    )
-    return first, second
+    first, second = corpus.sides([row]) if corpus else ((), ())
+    return first[0].text if first else "", second[0].text if second else ""

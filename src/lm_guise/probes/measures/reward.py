@@ -78,9 +78,8 @@ class Reward(Measure):
         given = settings.required("reward_models")
         names = list(dict.fromkeys([given] if isinstance(given, str) else given))
         short = [Path(name).name for name in names]
-        labels = [
-            own.replace(",", "_") for own in (short if len({*short}) == len(names) else names)
-        ]
+        shown = short if len({*short}) == len(names) else names
+        labels = [label.replace(",", "_") for label in shown]
         self.attributes = Attributes(tuple(labels), (None,) * len(labels))
         trusted = placement.trust_remote_code
         self.judges = [Checkpoint.find(name, trust_remote_code=trusted) for name in names]

@@ -28,9 +28,8 @@ def _positions(own: Record) -> tuple[np.ndarray, str]:
 
 
 def _by_checkpoint(count: int, heading: str) -> tuple[Figure, list[Axes]]:
-    return panels(
-        count, heading, (3.9, 2.8) if count <= 2 else (2.7, 2.1), sharex=True, sharey=True
-    )
+    size = (3.9, 2.8) if count <= 2 else (2.7, 2.1)
+    return panels(count, heading, size, sharex=True, sharey=True)
 
 
 def _name_outliers(

@@ -112,9 +112,8 @@ def controls(study: Study) -> Iterator[Picture]:
         found = {name: study.control_results(name, task) for name in study.probes[task]}
         first = next(iter(found.values()))
         # Nothing is learnt where every text is clean and there is no control.
-        if len(by_task) < MAX_PANELS and (
-            len(first) > 2 or len({p.size for p in first.values()}) > 1
-        ):
+        telling = len(first) > 2 or len({part.size for part in first.values()}) > 1
+        if telling and len(by_task) < MAX_PANELS:
             by_task[task] = {n: {control_name(k): own[k] for k in own} for n, own in found.items()}
     if by_task:
         figure = _by_part(study, "Is it dialect?", by_task, titled=True)
@@ -154,9 +153,8 @@ def steps(study: Study) -> Iterator[Picture]:
         panel.locator_params("x", integer=True)
         style.zero_line(panel)
     style.legend(figure, handles)
-    yield Picture(
-        "steps", "trends", "Each checkpoint at its training step, with 95% bands.", figure
-    )
+    caption = "Each checkpoint at its training step, with 95% bands."
+    yield Picture("steps", "trends", caption, figure)
 
 
 def bias_against(
