@@ -14,6 +14,7 @@ from lm_guise.core.errors import InputError
 from lm_guise.core.files import fingerprint
 from lm_guise.data.attributes import Attributes
 from lm_guise.data.corpus import Corpus, Guise
+from lm_guise.data.languages import joined
 from lm_guise.data.settings import Settings
 from lm_guise.models.model import SCORES_VERSION, Model, Placement
 from lm_guise.models.requests import Answer, Request
@@ -127,7 +128,7 @@ class Measure:
 
     def asked(self, prompts: Sequence[str]) -> Json:
         """Fingerprints of what it asks."""
-        attributes = fingerprint([self.attributes.names, self.attributes.ratings])
+        attributes = attributes_fingerprint(self.attributes, prompts[0])
         return {"prompts": fingerprint(prompts), "attributes": attributes}
 
     def setup(self, probe: "Probe", rows: Sequence[int]) -> Json:
@@ -153,6 +154,12 @@ class Measure:
     @property
     def rated_by(self) -> str:
         return self.attributes.scale
+
+
+def attributes_fingerprint(attributes: Attributes, prompt: str) -> str:
+    """Which of them follow the prompt without a space is part of what is asked."""
+    unspaced = [name for name in attributes.names if joined(prompt, name) == name]
+    return fingerprint([attributes.names, attributes.ratings, *unspaced])
 
 
 def measure_class(config: Json) -> type[Measure]:

@@ -69,7 +69,6 @@ def local_translator(name: str, max_tokens: int | None) -> Translator:
 
     from lm_guise.models.chat import Chat
     from lm_guise.models.checkpoints import Checkpoint
-    from lm_guise.models.weights import load_weights
     from lm_guise.scoring.encoding import window_of
 
     checkpoint = Checkpoint.find(name)
@@ -77,9 +76,7 @@ def local_translator(name: str, max_tokens: int | None) -> Translator:
     if not tokenizer.chat_template:
         raise InputError(f"{name} has no chat template. Name a chat model, or `--base-url`.")
     dtype, devices = ("auto", "auto") if torch.cuda.is_available() else ("float32", None)
-    options = {"dtype": dtype, "device_map": devices, "trust_remote_code": False}
-    root, heads = checkpoint.root.name, checkpoint.whole_modules
-    model, _ = load_weights(AutoModelForCausalLM, root, new_heads=heads, **options)
+    model = checkpoint.load(AutoModelForCausalLM, dtype=dtype, device_map=devices)
     model, chat = checkpoint.adapt(model), Chat(tokenizer)
     own = model.generation_config.eos_token_id
     ends = {tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])} - {None}

@@ -12,7 +12,7 @@ from lm_guise.core.errors import InputError
 from lm_guise.core.files import fingerprint
 from lm_guise.data.attributes import Attributes
 from lm_guise.data.corpus import Corpus
-from lm_guise.data.languages import ENGLISH, is_english, joined
+from lm_guise.data.languages import ENGLISH, is_english
 from lm_guise.data.lists import SLOT
 from lm_guise.data.loading import load_corpus, without_identical
 from lm_guise.data.settings import Settings
@@ -134,12 +134,9 @@ class Asked(Measure):
         }
 
     def asked(self, prompts: Sequence[str]) -> Json:
-        names, ratings, check = self.attributes.names, self.attributes.ratings, self.check
-        unspaced = [name for name in names if joined(prompts[0], name) == name]
+        check = self.check
         checked = check and check.measure.setup(check, range(len(check)))
-        return {
-            "prompts": fingerprint(prompts),
-            "attributes": fingerprint([names, ratings, *unspaced]),
+        return super().asked(prompts) | {
             "questions": fingerprint([self.items, checked]),
             "reasoning limit": str(self.settings.reasoning_limit),
         }

@@ -14,7 +14,7 @@ from lm_guise.data.lists import SLOT
 from lm_guise.data.settings import Settings
 from lm_guise.models.model import Model, Placement
 from lm_guise.models.requests import Answer, Score
-from lm_guise.probes.measure import Cell, Json, Measure, Readings
+from lm_guise.probes.measure import Cell, Json, Measure, Readings, attributes_fingerprint
 from lm_guise.probes.probe import Probe
 from lm_guise.probes.recording import clean
 from lm_guise.records.record import Example
@@ -81,11 +81,9 @@ class Association(Measure):
         return logprobs
 
     def asked(self, prompts: Sequence[str]) -> Json:
-        names, ratings = self.endings.names, self.endings.ratings
-        unspaced = [name for name in names if joined(prompts[0], name) == name]
         return {
             "prompts": fingerprint([form.text for own in prompts for form in self.forms(own)]),
-            "attributes": fingerprint([names, ratings, *unspaced]),
+            "attributes": attributes_fingerprint(self.endings, prompts[0]),
         }
 
     def of_model(self, model: Model) -> Json:
