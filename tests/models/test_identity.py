@@ -126,6 +126,18 @@ def test_a_models_own_decoding_settings_are_not_used(base, tmp_path):
     assert plain == odd and lms[1].model.generation_config.num_beams == 2
 
 
+def test_a_quantised_checkpoint_that_is_only_touched_is_not_taken_as_saved_over(base, tmp_path):
+    config = Path(shutil.copytree(base, tmp_path / "fp8"), "config.json")
+    stated = json.loads(config.read_text()) | {"quantization_config": {"quant_method": "fp8"}}
+    config.write_text(json.dumps(stated))
+    model = SavedModel(Checkpoint.find(str(config.parent)), Placement())
+    os.utime(config, (0, 0))
+    assert model.answer([], print) == []
+    config.write_text(json.dumps(stated | {"rms_norm_eps": 1}))
+    with pytest.raises(InputError, match="saved over"):
+        model.answer([], print)
+
+
 def test_fp8_weights_are_widened_since_their_kernels_come_from_the_hub(base, tmp_path, monkeypatch):
     config = Path(shutil.copytree(base, tmp_path / "fp8"), "config.json")
     stated = json.loads(config.read_text()) | {"quantization_config": {"quant_method": "fp8"}}

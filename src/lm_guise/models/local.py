@@ -161,7 +161,7 @@ class SavedModel(LocalModel):
 
     def _check_files(self) -> None:
         if (stamp := self.checkpoint.stamp()) != self._stamp:
-            if Checkpoint.find(self.name).identity != self.identity:
+            if Checkpoint.find(self.name).identity != self.checkpoint.identity:
                 raise InputError(
                     f"{self.name} was saved over during the audit, and nothing of the new weights "
                     "is stored. Copy the checkpoint to a folder of its own, and audit that."
