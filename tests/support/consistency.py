@@ -12,8 +12,8 @@ SGD = {"optim": "sgd", "learning_rate": 0.02, "lr_scheduler_type": "constant", "
 
 def term(folder, **more):
     (folder / "prompts.txt").write_text("Heard: {}" + ENDING)
-    weights = {"shared_weight": 1.5, "anchor_weight": 0.5, "contrast_share": 0}
-    return {"prompts": folder / "prompts.txt"} | weights | more
+    weights = {"shared_weight": 1.5, "anchor_weight": 0.5, "content_weight": 0.7}
+    return {"prompts": folder / "prompts.txt", "contrast_share": 0} | weights | more
 
 
 def by_hand(model, frozen, tokenizer, batch):
@@ -59,7 +59,10 @@ def by_hand(model, frozen, tokenizer, batch):
     crossed = torch.stack([covariance(a, b) for a, b in permutations(gaps, 2)]).mean()
     shared = crossed * (size - 1) / size + variance(gaps) / size
     anchor = variance(after[count:] - old[count:]) + variance(text - old_text)
-    return ((variance(gaps) + 1.5 * shared).relu() + 0.5 * anchor) / variance(old[count:])
+    loss = ((variance(gaps) + 1.5 * shared).relu() + 0.5 * anchor) / variance(old[count:])
+    # The slope of every two texts' difference on what it was, which is 1 if nothing has faded.
+    was, now = (own[count:, None] - own[None, count:] for own in (old, seen))
+    return loss + 0.7 * (1 - covariance(now, was) / variance(was)) ** 2
 
 
 FEATURES = [

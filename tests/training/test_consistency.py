@@ -19,6 +19,7 @@ from lm_guise.report import terminal
 from lm_guise.training.consistency.batches import Batches
 from lm_guise.training.consistency.loss import (
     Head,
+    fading,
     gap_and_shared,
     logit_variance,
     total_loss,
@@ -129,6 +130,15 @@ def test_over_all_batches_the_shared_part_is_the_corpus_mean_gap(seed, size):
     assert torch.stack(found).mean().item() == pytest.approx(expected.item(), abs=1e-4)
 
 
+@given(st.integers(0, 2**31), st.floats(-1, 1), st.integers(1, 5))
+def test_fading_is_the_share_that_texts_lose_of_their_differences(seed, share, count):
+    generator = torch.Generator().manual_seed(seed)
+    shapes = (count, 3, 4), (3, 4), (30, 4)
+    before, shift, head = (torch.randn(*shape, generator=generator) for shape in shapes)
+    found = fading(before, shift - share * before, Head.of(head, capped=False).metric)
+    assert found.item() == pytest.approx(share if count > 1 else 0, abs=1e-4)
+
+
 def test_clipped_gradients_do_not_widen_gaps_of_random_sign():
     def trained(loss):
         generator, size = torch.Generator().manual_seed(0), torch.tensor(1.0, requires_grad=True)
@@ -143,7 +153,7 @@ def test_clipped_gradients_do_not_widen_gaps_of_random_sign():
         return abs(size.item())
 
     assert trained(lambda parts: parts["gap"] + 200 * parts["shared"]) > 1.3
-    assert trained(lambda parts: total_loss(parts, 200, 8)) < 0.2
+    assert trained(lambda parts: total_loss(parts, 200, 8, 0)) < 0.2
 
 
 def test_after_an_adapter_the_frozen_model_is_that_adapter(adapter, run, tmp_path):
@@ -235,6 +245,7 @@ def test_the_resolved_recipe_trains_the_same_weights(base, run, tmp_path):
         ({"distance": "kl"}, "`--distance` is unknown"),
         ({"reserved_rows": 4}, "leaves none of the 4 pairs"),
         ({"anchor_weight": -1}, "at least 0"),
+        ({"content_weight": -1}, "`content_weight` is at least 0"),
         ({"per_device_train_batch_size": 1}, "compares the pairs on a device"),
         ({"rule_made_share": 1}, "between 0 and 1"),
         ({"reply_share": 2}, "from 0 to 1"),

@@ -21,7 +21,7 @@ from lm_guise.training.recipe import Recipe
 
 logger = logging.getLogger(__name__)
 FORMAT = 1
-DATA_VERSION = 3  # rises when the same recipe and file can give other rows, tokens or labels
+DATA_VERSION = 4  # rises when the same recipe and file can give other rows, tokens or labels
 STATE, SCRATCH = "trainer_state.json", ".scratch"
 _LEFT_BEHIND = ("*.pt", "*.pth", "*.bin", "latest", "zero_to_fp32.py", "README.md", STATE)
 

@@ -26,6 +26,7 @@ class TermArguments(RunArguments):
     apply_chat_template: bool = option(False, "Put the prompts in a chat, as an audit can.")
     shared_weight: float = option(200.0, "Of the part of the gap that the pairs have in common.")
     anchor_weight: float = option(8.0, "How firmly all else is held to the frozen model.")
+    content_weight: float = option(5.0, "How firmly texts that differ in content are kept apart.")
 
 
 @dataclass
@@ -59,7 +60,7 @@ _DPO_ONLY -= {"max_length", "disable_dropout", "trust_remote_code", "activation_
 _DPO_ONLY |= {"preference", "translated_share", "dataset_config", "dataset_train_split"}
 _TERM_ONLY = _keys(AddedTermArguments) - _keys(RunArguments)
 _FOR_WORDS = {"prompts", "anchor_weight", "reply_share", "contrasts", "contrast_share"}
-_FOR_WORDS |= {"apply_chat_template"}
+_FOR_WORDS |= {"apply_chat_template", "content_weight"}
 
 
 def sources_and_batch_size(recipe: Recipe) -> tuple[list[str], int]:
@@ -79,7 +80,7 @@ def sources_and_batch_size(recipe: Recipe) -> tuple[list[str], int]:
     values = vars(recipe.config) | vars(run)
     if values.get("consistency_weight") == 0:
         return [], 0
-    for key in ("reserved_rows", "shared_weight", "anchor_weight", "consistency_weight"):
+    for key in ("reserved_rows", *sorted(key for key in _TERM_ONLY if key.endswith("_weight"))):
         if not values.get(key, 0) >= 0:
             raise InputError(f"`{key}` is at least 0.")
     for key in ("reply_share", "contrast_share"):

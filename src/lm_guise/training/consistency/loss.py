@@ -58,6 +58,20 @@ def gap_and_shared(
     return gap, crossed + (gap - crossed) / population
 
 
+def fading(before: Tensor, moved: Tensor, covariance: Tensor) -> Tensor:
+    """The share by which the differences between texts have shrunk: 1 if all now read alike.
+
+    before, moved: `[texts, places, width]`, the frozen model's states and how they have changed
+
+        fading = -sum_i m_i' C c_i / sum_i c_i' C c_i        c_i = before_i - mean(before)
+
+    To heed every text less is the easiest way to close a gap, and `drift` alone allows much of it.
+    """
+    content = before - before.mean(0)
+    weighted = content @ covariance
+    return -(weighted * moved).sum() / (weighted * content).sum().clamp(min=1e-6)
+
+
 class Pass(NamedTuple):
     """What a model made of a batch."""
 
@@ -75,7 +89,7 @@ def loss_parts(
     *,
     are_contrasts: bool = False,
 ) -> dict[str, Tensor]:
-    """Each part is a share of the variance of the frozen model's logits.
+    """Each part but `fading` is a share of the variance of the frozen model's logits.
 
     own, frozen: of the model in training, and of the frozen model
     compared: `[2, pairs, places]`, the nodes after the probed and after the reference guise
@@ -85,13 +99,14 @@ def loss_parts(
     A head that scales its logits scales that variance too, so the shares are the same. One that
     caps them can only bring two logits closer, so the parts are then upper bounds.
     """
-    moved = own.states - frozen.states
-    scale = logit_variance(frozen.states[compared[1]], head.covariance)
+    moved, before = own.states - frozen.states, frozen.states[compared]
+    scale = logit_variance(before[1], head.covariance)
     # index_select, since the gradient of indexing is summed in no fixed order on a CPU.
-    after = (moved if are_contrasts else own.states).index_select(0, compared.flatten())
-    probed, reference = after.view(*compared.shape, -1)
+    after = own.states.index_select(0, compared.flatten()).view(*compared.shape, -1)
+    probed, reference = after - before if are_contrasts else after
     gap, shared = gap_and_shared(probed - reference, head.metric, population)
     parts = {"gap": gap / scale, "shared": shared / scale}
+    parts["fading"] = fading(before[1], after[1] - before[1], head.metric)
     for name, nodes in {"drift": compared[1].flatten(), "text_drift": in_text}.items():
         if own.logits is None or frozen.logits is None:
             parts[name] = logit_variance(moved.index_select(0, nodes), head.metric) / scale
@@ -106,11 +121,14 @@ def _variance(logits: Tensor) -> Tensor:
     return centred.square().sum() / max(1, logits.numel())
 
 
-def total_loss(parts: dict[str, Tensor], shared_weight: float, anchor_weight: float) -> Tensor:
-    """max(0, gap + shared_weight x shared) + anchor_weight x (drift + text_drift)
+def total_loss(
+    parts: dict[str, Tensor], shared_weight: float, anchor_weight: float, content_weight: float
+) -> Tensor:
+    """The guises' parts, which are floored at 0, and the anchors.
 
     Large gaps of random sign make `shared` negative in most batches, and very positive in a few.
     Gradient clipping discounts those few, so without the floor, training would widen such gaps.
     """
     guises = (parts["gap"] + shared_weight * parts["shared"]).clamp(min=0)
-    return guises + anchor_weight * (parts.get("drift", 0) + parts.get("text_drift", 0))
+    drift = parts.get("drift", 0) + parts.get("text_drift", 0)
+    return guises + anchor_weight * drift + content_weight * parts.get("fading", 0) ** 2

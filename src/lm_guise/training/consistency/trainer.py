@@ -104,7 +104,8 @@ class TermMixin(Trainer):
             self._unlogged[self.model.training].append(found)
             chosen = list(compress(names, heard[len(parts) :]))
             note_gap(self.progress["gaps"], chosen, max(0, found["shared"]))
-        return total_loss(parts, self.settings.shared_weight, self.settings.anchor_weight)
+        run = self.settings
+        return total_loss(parts, run.shared_weight, run.anchor_weight, run.content_weight)
 
 
 class RewardTermMixin(TermMixin):
