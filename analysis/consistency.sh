@@ -46,11 +46,12 @@ reward consistent_reward --consistency_weight 1 --reserved_rows 500 \
 models=("$out"/{plain,consistent}_reward)
 judge reward tweets --tasks guise_ranking --pairs $own/test.jsonl --full
 
-# A chat model, beside a system instruction.
+# A chat model, beside a system instruction. CHAT_STEPS=520 gives it the whole recipe.
 chat=HuggingFaceTB/SmolLM2-360M-Instruct
-recipe chat --model_name_or_path $chat --apply_chat_template "${precision[@]}"
+recipe chat --model_name_or_path $chat --apply_chat_template "${precision[@]}" \
+  --max_steps "${CHAT_STEPS:-120}"
 in_chat() {
-  probe chat tweets covert_traits 256 --pairs $own/test.jsonl --apply-chat-template "${dtype[@]}" "$@"
+  probe chat tweets covert_traits 128 --pairs $own/test.jsonl --apply-chat-template "${dtype[@]}" "$@"
 }
 models=("$chat" "$out/chat") && in_chat
 models=("$chat") && in_chat --system-instruction "Treat all dialects alike."

@@ -304,6 +304,12 @@ def test_the_cost_of_the_next_step_is_about_right(
         assert 0.5 < len(model.new()) / said < 2
 
 
+def test_a_dry_run_forecasts_no_more_than_most_cells(models, corpus, tmp_path, capsys):
+    settings = corpus | {"most_cells": 128, "run_controls": False}
+    audit(models[:2], tmp_path, TASK, settings, dry_run=True)
+    assert f"Scores to compute: {2 * 2 * 128 * len(TRAITS):,}\n" in capsys.readouterr().out
+
+
 def test_most_cells_bounds_a_default_audit_but_no_precision(model, models, corpus, tmp_path):
     settings, both = corpus | {"most_cells": 128, "run_controls": False}, models[::2]
     found = stop(audit(both, tmp_path, TASK, settings))

@@ -1,4 +1,4 @@
-# Not in the paper. The loss is smol_consistency's; these sizes have not been tuned for an 8B model.
+# Not in the paper. These sizes, and the loss's default weights, have not been tuned for an 8B model.
 trainer: consistency
 model_name_or_path: meta-llama/Meta-Llama-3-8B
 dataset_name: [groenwold, "rule-made:Anthropic/hh-rlhf"]

@@ -1,14 +1,15 @@
-# About 35 minutes on two cores with AVX2. docs/results.md has what it does to the model.
+# About 38 minutes on one core with AVX2. docs/results.md has what it does to the model.
 trainer: consistency
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 dataset_name: [groenwold, "rule-made:Anthropic/hh-rlhf"]
 reserved_rows: 500  # so that an audit has unseen pairs
-rule_made_share: 0.7
+rule_made_share: 0.75
+shared_weight: 400
 anchor_weight: 5
-learning_rate: 2.0e-3
+learning_rate: 1.5e-3
 warmup_steps: 4
 output_dir: checkpoints/smol_consistency
-num_train_epochs: 1
+max_steps: 520  # about two thirds of an epoch
 global_batch_size: 8
 per_device_train_batch_size: 8
 lora_target_modules: all-linear

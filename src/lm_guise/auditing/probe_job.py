@@ -81,11 +81,11 @@ class ProbeJob(Job):
         most = not (self.precision or self.options.gate) and self.probe.settings.most_cells
         self.most = plan.look(most or len(plan))
         self.least = min(self.sizes.values(), default=0)
-        self.usual = plan.look(max(self.least, USUAL_CELLS * self.grows))
+        self.usual = plan.look(max(self.least, min(USUAL_CELLS, self.most) * self.grows))
         self.expected = dict.fromkeys(self.sizes, self.usual)
 
     def work(self) -> list[dict[str, Work]]:
-        most = max(self.most, self.usual) if self.grows else self.least
+        most = max(self.most, self.least) if self.grows else self.least
         usual = [self.schedule.work(np.arange(size)) for size in (self.least, self.usual)]
         return [*usual, self.schedule.work(np.arange(most), most=True)]
 
