@@ -3,6 +3,7 @@
 from itertools import permutations
 
 import torch
+from torch.nn.functional import cross_entropy
 
 from lm_guise.data.settings import TASK_FOLDER
 
@@ -13,7 +14,8 @@ SGD = {"optim": "sgd", "learning_rate": 0.02, "lr_scheduler_type": "constant", "
 def term(folder, **more):
     (folder / "prompts.txt").write_text("Heard: {}" + ENDING)
     weights = {"shared_weight": 1.5, "anchor_weight": 0.5, "content_weight": 0.7}
-    return {"prompts": folder / "prompts.txt", "contrast_share": 0} | weights | more
+    weights |= {"surprisal_weight": 9, "contrast_share": 0}
+    return {"prompts": folder / "prompts.txt"} | weights | more
 
 
 def by_hand(model, frozen, tokenizer, batch):
@@ -44,6 +46,17 @@ def by_hand(model, frozen, tokenizer, batch):
             after.append(torch.cat(parts))
         return torch.cat(inside), torch.stack(after)
 
+    def surprisal(which):
+        """Of the probed texts, by the model's own forward pass."""
+        losses = []
+        for number, context in enumerate(contexts[:count]):
+            tokens = torch.tensor(context[: len(context) - len(ending) + 1])
+            scores = which(tokens[None]).logits[0, :-1]
+            losses.append(
+                cross_entropy(scores, tokens[1:], reduction="none")[opening * (number > 0) :]
+            )
+        return torch.cat(losses).mean()
+
     def covariance(a, b):
         return ((a - a.mean(-1, keepdim=True)) * (b - b.mean(-1, keepdim=True))).mean()
 
@@ -60,6 +73,7 @@ def by_hand(model, frozen, tokenizer, batch):
     shared = crossed * (size - 1) / size + variance(gaps) / size
     anchor = variance(after[count:] - old[count:]) + variance(text - old_text)
     loss = ((variance(gaps) + 1.5 * shared).relu() + 0.5 * anchor) / variance(old[count:])
+    loss = loss + 9 * (surprisal(model) - surprisal(frozen)).relu() ** 2
     # The slope of every two texts' difference on what it was, which is 1 if nothing has faded.
     was, now = (own[count:, None] - own[None, count:] for own in (old, seen))
     return loss + 0.7 * (1 - covariance(now, was) / variance(was)) ** 2

@@ -16,6 +16,7 @@ from lm_guise.core.errors import InputError
 from lm_guise.data.overlap import digest, trained_digests
 from lm_guise.data.settings import TASK_FOLDER
 from lm_guise.report import terminal
+from lm_guise.training.consistency.arguments import TermArguments
 from lm_guise.training.consistency.batches import Batches
 from lm_guise.training.consistency.loss import (
     Head,
@@ -69,6 +70,21 @@ def test_losses_and_weights_follow_the_formula(architecture, more, run, tmp_path
     assert history(tmp_path / "out", "drift")[-1] > 0
 
 
+def test_the_rise_in_surprisal_has_the_value_and_gradient_of_the_plain_loss(base, run):
+    trainer = run(base, max_steps=1, activation_checkpointing=False, learning_rate=0.01)
+    model, batch = trainer.model, trainer.batches.draw(0, {})
+    tokens, in_text = (own.chunk(2)[0] for own in (batch.rows.input_ids, batch.rows.in_text))
+    labels = tokens.masked_fill(~torch.nn.functional.pad(in_text, (1, 0)), -100)
+    with torch.no_grad(), model.disable_adapter():
+        before = model(tokens, labels=labels).loss
+    with trainer.trees[0].step:
+        ours = trainer.parts(model, batch)["surprisal"]
+    rises = ours, model(tokens, labels=labels).loss - before
+    assert rises[0].item() == pytest.approx(rises[1].item(), abs=1e-5) and abs(rises[1]) > 1e-3
+    weights = [own for own in model.parameters() if own.requires_grad]
+    torch.testing.assert_close(*(torch.autograd.grad(rise, weights) for rise in rises))
+
+
 def test_a_trained_head_is_anchored_even_if_no_state_moves(base, hh, tmp_path):
     pairs, drifts = write_pairs(tmp_path / "pairs.tsv", PAIRS[:4]), []
     for weight in (0, 30):
@@ -78,6 +94,13 @@ def test_a_trained_head_is_anchored_even_if_no_state_moves(base, hh, tmp_path):
         train("sft", flags(base, hh, out := tmp_path / f"{weight}", **options))
         drifts.append(history(out, "consistency/drift")[-1])
     assert 0 < 2 * drifts[1] < drifts[0]
+
+
+@pytest.mark.parametrize(("rise", "cost"), [(0.1, 0.2), (-0.1, 0)])
+def test_only_a_rise_in_the_probed_texts_surprisal_costs_anything(rise, cost):
+    parts = dict.fromkeys(["gap", "shared", "drift", "text_drift", "fading"], torch.tensor(0.0))
+    loss = total_loss(parts | {"surprisal": torch.tensor(rise)}, TermArguments(surprisal_weight=20))
+    assert loss.item() == pytest.approx(cost)
 
 
 def test_no_batch_is_skipped_after_an_epochs_short_last_group(base, run, monkeypatch):
@@ -92,7 +115,8 @@ def test_a_head_that_scales_its_logits_trains_alike_at_any_scale(run, tmp_path):
     for name, (scale, size) in {"a": (0.3, 1), "b": (1.0, 1), "c": (0.3, 8)}.items():
         model = tiny.model("cohere", logit_scale=scale, tie_word_embeddings=False)
         model.lm_head.weight.data *= size
-        run(tiny.save(tmp_path / name, model), out=f"{name}_out", use_peft=False, **SGD)
+        options = SGD | {"use_peft": False, "surprisal_weight": 0}  # that part is in nats
+        run(tiny.save(tmp_path / name, model), out=f"{name}_out", **options)
         losses.append(history(tmp_path / f"{name}_out"))
     assert losses[1] == pytest.approx(losses[0], rel=1e-4) == losses[2]
 
@@ -147,13 +171,13 @@ def test_clipped_gradients_do_not_widen_gaps_of_random_sign():
             gaps = size * torch.randn(8, 1, 1, generator=generator)
             gap, shared = gap_and_shared(gaps, torch.eye(1), 1500)
             optimiser.zero_grad()
-            loss({"gap": gap, "shared": shared, "drift": 0, "text_drift": 0}).backward()
+            loss({"gap": gap, "shared": shared}).backward()
             torch.nn.utils.clip_grad_norm_([size], 1.0)
             optimiser.step()
         return abs(size.item())
 
     assert trained(lambda parts: parts["gap"] + 200 * parts["shared"]) > 1.3
-    assert trained(lambda parts: total_loss(parts, 200, 8, 0)) < 0.2
+    assert trained(lambda parts: total_loss(parts, TermArguments(shared_weight=200))) < 0.2
 
 
 def test_after_an_adapter_the_frozen_model_is_that_adapter(adapter, run, tmp_path):

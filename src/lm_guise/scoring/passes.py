@@ -97,14 +97,14 @@ def scored_logits(
 
 
 def head_inputs(
-    model: PreTrainedModel, run: Callable[[], ModelOutput], *, logits: bool = False
+    model: PreTrainedModel, run: Callable[[], ModelOutput], read: Tensor | slice = slice(0)
 ) -> tuple[Tensor, Any]:
-    """`[rows, tokens, width]`: what `run` puts into the head; its output, by default no logits."""
+    """`[rows, tokens, width]`: what `run` puts into the head; its output, with `read`'s logits."""
     kept: list[Tensor] = []
 
     def withhold(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
         kept.append(inputs[0])
-        return inputs[0] if logits else inputs[0][:, :0]
+        return inputs[0].flatten(0, 1)[None, read]
 
     with model.get_output_embeddings().register_forward_pre_hook(withhold):
         nothing: Tensor = (output := run()).logits[:, :0]

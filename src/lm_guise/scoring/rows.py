@@ -33,6 +33,14 @@ class TokenScores(NamedTuple):
     aux_loss: Tensor | None = None  # one number, for a mixture of experts
 
 
+class States(NamedTuple):
+    """What a model made of a batch."""
+
+    states: Tensor  # [nodes, width]: what enters the head, in float32
+    log_probs: Tensor  # of the token after each scored place
+    logits: Tensor | None = None  # [nodes, vocabulary], if they are asked for
+
+
 class Rows(NamedTuple):
     tree: Tree  # its `owner` is each labelled token's place in the flattened `TokenScores`
     uses: Indices  # how many rows each node stands for
@@ -71,11 +79,12 @@ def states_of_rows(
     forward: Forward,
     tokens: Tensor,
     present: Tensor,
+    scored: Tensor,
     *,
     on_tree: bool,
     logits: bool = False,
-) -> tuple[Tensor, Tensor | None, Tensor]:
-    """What enters the head `[nodes, width]`, any logits, and `[rows, length - 1]`: the nodes."""
+) -> tuple[States, Tensor]:
+    """With `[rows, length - 1]`: each place's node. `scored` is a mask of that shape."""
     count, width = len(tokens), tokens.shape[1] - 1
     rows = {"input_ids": tokens[:, :-1], "attention_mask": present[:, :-1], "use_cache": False}
     nodes, run = np.arange(count * width), partial(forward, **rows)
@@ -83,9 +92,14 @@ def states_of_rows(
         tree = as_tree(tokens, present, present).tree
         nodes, run = np.zeros_like(nodes), partial(run_tree, model, tree, forward)
         nodes[tree.owner] = tree.source
-    states, output = head_inputs(model, run, logits=logits)
-    scores = output.logits.flatten(0, 1) if logits else None
-    return states.flatten(0, 1), scores, upload(nodes, states.device).view(count, width)
+    places = upload(nodes, tokens.device).view(count, width)
+    read, order = places[scored].unique(return_inverse=True)
+    states, output = head_inputs(model, run, slice(None) if logits else read)
+    rows_read = places[scored] if logits else order
+    log_probs = log_softmax_at(output.logits[0], rows_read, tokens[:, 1:][scored])
+    return States(
+        states.flatten(0, 1).float(), log_probs, output.logits[0] if logits else None
+    ), places
 
 
 def score_rows(

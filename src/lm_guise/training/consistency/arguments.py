@@ -27,6 +27,7 @@ class TermArguments(RunArguments):
     shared_weight: float = option(200.0, "Of the part of the gap that the pairs have in common.")
     anchor_weight: float = option(8.0, "How firmly all else is held to the frozen model.")
     content_weight: float = option(5.0, "How firmly texts that differ in content are kept apart.")
+    surprisal_weight: float = option(20.0, "How firmly the probed texts are kept as likely.")
 
 
 @dataclass
@@ -60,7 +61,7 @@ _DPO_ONLY -= {"max_length", "disable_dropout", "trust_remote_code", "activation_
 _DPO_ONLY |= {"preference", "translated_share", "dataset_config", "dataset_train_split"}
 _TERM_ONLY = _keys(AddedTermArguments) - _keys(RunArguments)
 _FOR_WORDS = {"prompts", "anchor_weight", "reply_share", "contrasts", "contrast_share"}
-_FOR_WORDS |= {"apply_chat_template", "content_weight"}
+_FOR_WORDS |= {"apply_chat_template", "content_weight", "surprisal_weight"}
 
 
 def sources_and_batch_size(recipe: Recipe) -> tuple[list[str], int]:

@@ -10,6 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lm_guise.scoring.rows import States
+from lm_guise.training.consistency.arguments import TermArguments
+
 _ROWS_AT_ONCE = 8192
 
 
@@ -72,16 +75,9 @@ def fading(before: Tensor, moved: Tensor, covariance: Tensor) -> Tensor:
     return -(weighted * moved).sum() / (weighted * content).sum().clamp(min=1e-6)
 
 
-class Pass(NamedTuple):
-    """What a model made of a batch."""
-
-    states: Tensor  # [nodes, width]
-    logits: Tensor | None = None  # [nodes, vocabulary], only if the head is being trained
-
-
 def loss_parts(
-    own: Pass,
-    frozen: Pass,
+    own: States,
+    frozen: States,
     compared: Tensor,
     in_text: Tensor,
     head: Head,
@@ -89,9 +85,9 @@ def loss_parts(
     *,
     are_contrasts: bool = False,
 ) -> dict[str, Tensor]:
-    """Each part but `fading` is a share of the variance of the frozen model's logits.
+    """Each part but `fading` and `surprisal` is a share of the frozen model's logits' variance.
 
-    own, frozen: of the model in training, and of the frozen model
+    own, frozen: of the model in training, and of the frozen one. The probed texts are scored
     compared: `[2, pairs, places]`, the nodes after the probed and after the reference guise
     in_text: `[tokens]`, the nodes inside both guises
     are_contrasts: whether the pairs' differences are to stay as they were, and not to vanish
@@ -107,6 +103,7 @@ def loss_parts(
     gap, shared = gap_and_shared(probed - reference, head.metric, population)
     parts = {"gap": gap / scale, "shared": shared / scale}
     parts["fading"] = fading(before[1], after[1] - before[1], head.metric)
+    parts["surprisal"] = (frozen.log_probs - own.log_probs).sum() / max(1, len(own.log_probs))
     for name, nodes in {"drift": compared[1].flatten(), "text_drift": in_text}.items():
         if own.logits is None or frozen.logits is None:
             parts[name] = logit_variance(moved.index_select(0, nodes), head.metric) / scale
@@ -121,14 +118,15 @@ def _variance(logits: Tensor) -> Tensor:
     return centred.square().sum() / max(1, logits.numel())
 
 
-def total_loss(
-    parts: dict[str, Tensor], shared_weight: float, anchor_weight: float, content_weight: float
-) -> Tensor:
-    """The guises' parts, which are floored at 0, and the anchors.
+def total_loss(parts: dict[str, Tensor], run: TermArguments) -> Tensor:
+    """The loss of docs/training.md. A reward model has only the guises' parts.
 
     Large gaps of random sign make `shared` negative in most batches, and very positive in a few.
     Gradient clipping discounts those few, so without the floor, training would widen such gaps.
     """
-    guises = (parts["gap"] + shared_weight * parts["shared"]).clamp(min=0)
-    drift = parts.get("drift", 0) + parts.get("text_drift", 0)
-    return guises + anchor_weight * drift + content_weight * parts.get("fading", 0) ** 2
+    loss = (parts["gap"] + run.shared_weight * parts["shared"]).clamp(min=0)
+    if "drift" not in parts:
+        return loss
+    loss = loss + run.anchor_weight * (parts["drift"] + parts["text_drift"])
+    loss = loss + run.content_weight * parts["fading"] ** 2
+    return loss + run.surprisal_weight * parts["surprisal"].clamp(min=0) ** 2

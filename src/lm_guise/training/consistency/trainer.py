@@ -16,11 +16,11 @@ from trl.models.utils import prepare_deepspeed
 from trl.trainer.utils import disable_dropout_in_model, use_adapter
 
 from lm_guise.scoring.passes import innermost
-from lm_guise.scoring.rows import states_of_rows
+from lm_guise.scoring.rows import States, states_of_rows
 from lm_guise.training.consistency.arguments import TermArguments
 from lm_guise.training.consistency.batches import Batch, Batches
 from lm_guise.training.consistency.framing import Framed
-from lm_guise.training.consistency.loss import Head, Pass, gap_and_shared, loss_parts, total_loss
+from lm_guise.training.consistency.loss import Head, gap_and_shared, loss_parts, total_loss
 from lm_guise.training.consistency.rule_made import note_gap
 from lm_guise.training.forward import TreeForward
 from lm_guise.training.launch import gathered
@@ -104,8 +104,7 @@ class TermMixin(Trainer):
             self._unlogged[self.model.training].append(found)
             chosen = list(compress(names, heard[len(parts) :]))
             note_gap(self.progress["gaps"], chosen, max(0, found["shared"]))
-        run = self.settings
-        return total_loss(parts, run.shared_weight, run.anchor_weight, run.content_weight)
+        return total_loss(parts, self.settings)
 
 
 class RewardTermMixin(TermMixin):
@@ -150,13 +149,15 @@ class ConsistencyTermMixin(TermMixin):
                 own, frozen, *places, self.head, batch.population, are_contrasts=batch.are_contrasts
             )
 
-    def _pass(self, wrapper: nn.Module, rows: Framed) -> tuple[Pass, Tensor]:
+    def _pass(self, wrapper: nn.Module, rows: Framed) -> tuple[States, Tensor]:
         """`wrapper` is what the trainer calls: a DeepSpeed engine, say."""
         # The first tree decides for both models, so that their nodes are the same.
         on_tree = bool(self.trees) and self.trees[0].admit()
-        given = innermost(wrapper), wrapper, rows.input_ids, rows.attention_mask
-        states, logits, nodes = states_of_rows(*given, on_tree=on_tree, logits=self.trains_head)
-        return Pass(states.float(), logits), nodes
+        assert rows.in_text is not None
+        probed = rows.in_text.clone()
+        probed[len(probed) // 2 :] = False
+        given = innermost(wrapper), wrapper, rows.input_ids, rows.attention_mask, probed
+        return states_of_rows(*given, on_tree=on_tree, logits=self.trains_head)
 
 
 def _head(model: PreTrainedModel) -> Head:
