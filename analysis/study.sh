@@ -12,10 +12,11 @@ read -ra probes <<<"${PROBES:-covert_traits overt_traits covert_occupations over
 
 audit() { run lm-guise audit "${models[@]}" --out "$out/stages/$1" "${@:2}"; }  # STAGE FLAGS...
 
-# MOST_CELLS stops a probe sooner, with a wider interval. A rerun with more goes on from there.
+# CELLS stops a probe sooner, with a wider interval. A rerun with more goes on from there.
 capped() {  # STAGE FLAGS...
-  local cap="{\"most_cells\": ${MOST_CELLS:-}, \"split_cells\": ${SPLIT_CELLS:-128}}"
-  audit "$@" "${dtype[@]}" ${MOST_CELLS:+--metadata "$cap"}
+  local split="\"split_cells\": ${SPLIT_CELLS:-128}"
+  if [[ ${SPLIT_CELLS:-} == 0 ]]; then split='"run_controls": false'; fi
+  audit "$@" "${dtype[@]}" ${CELLS:+--metadata "{\"cells\": $CELLS, $split}"}
 }
 tweets=(--pairs "${matched[@]}" --labels AAE SAE)
 probe() {  # STAGE

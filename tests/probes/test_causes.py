@@ -65,6 +65,12 @@ def test_cues_that_do_not_add_get_their_shapley_values(models, pairs, tmp_path, 
     assert all(f"from {cause}" in said for cause in ("typography", "spelling", "grammar"))
 
 
+def test_a_small_fixed_size_is_not_rounded_up_and_bounds_the_controls(models, corpus, tmp_path):
+    study = audit(models[:1], tmp_path / "out", TASK, corpus | {"cells": 64, "split_cells": 40})
+    sizes = study.controls.set_index("texts")["size"]
+    assert study.lead(TASK).stop.cells == 64 and {*sizes[["typos"]]} == {40}
+
+
 def test_typography_is_never_blamed_where_both_sides_are_typed_alike(
     models, corpus, tmp_path, monkeypatch
 ):

@@ -67,3 +67,10 @@ def test_identifiers_all_go_into_each_prompt():
     found = prompt_rotation(4, 64, 0)
     assert len({*cells(found)}) == 256
     assert all({*np.bincount(found.prompts[:look])} <= {0, 4} for look in found.looks)
+
+
+@given(st.integers(1, 128), seeds)
+def test_a_fixed_size_brings_the_first_look_forward_and_changes_no_cell(size, seed):
+    short = rotation(np.arange(700), 320, seed, np.ones(700, bool), size)
+    assert short.look(size) == max(32, size) and cells(short) == cells(plan(700, 320, seed))
+    assert 0 <= prompt_rotation(4, 256, seed, size).look(size) - max(32, size) < 4

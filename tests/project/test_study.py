@@ -5,18 +5,18 @@ import shlex
 from functools import cache
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pytest
 import yaml
 
+from lm_guise import audit
 from lm_guise.cli import parser
 from lm_guise.data.settings import Settings
 from lm_guise.models.task_index import task_manager
 from lm_guise.training.methods import METHODS
 from lm_guise.training.recipe import RECIPES, parse
 
-from support import ROOT, audit, run
+from support import ROOT, run
 
 SCRIPTS = ["study.sh paper", "study.sh small", "consistency.sh"]
 NEEDS = {"TRANSLATOR": "a-model", "TRANSLATOR_URL": "http://127.0.0.1:1/v1", "IMAGES": "my images"}
@@ -91,11 +91,11 @@ def test_the_manual_gives_every_result_as_it_is_stored(file):
 
 def test_the_table_of_sizes_has_what_the_audits_found(base, adapter, files, tmp_path):
     names, task = ["SmolLM2-360M", "SmolLM2-360M-Instruct"], "guise_covert_traits"
-    study = audit([base, adapter], tmp_path / "360M", task, files, names=names)
+    study = audit([base, adapter], out=tmp_path / "360M", tasks=task, metadata=files, names=names)
     script = runpy.run_path(str(ROOT / "analysis/sizes.py"))
     table = script["table"](tmp_path)
     assert list(table["model"]) == ["Base", "Instruct"] and {*table["size"]} == {"360M"}
     assert table["verdict"][1] == study.verdicts["verdict"][0]
-    assert list(np.sign(table["percent"])) == list(-np.sign(study.findings["slope"]))
+    assert list(table["slope"]) == pytest.approx(list(study.findings["slope"]))
     script["draw"](table, tmp_path / "sizes.png")
     assert (tmp_path / "sizes.png").stat().st_size

@@ -86,6 +86,7 @@ def test_intervals_cover_after_stopping_on_their_width(design):
 ONE_LARGE = np.maximum(0, np.arange(200) - 139)
 PLANS = {
     "the paper's nine prompts": (every_cell(range(160), 9), {}),
+    "the fewest cells": (rotation(np.arange(640), 320, 0, np.ones(640, bool), 32)[:32], {}),
     "five prompts": (every_cell(range(60), 5), {}),
     "the paper's nine prompts, unmatched": (every_cell(range(80), 9), {"design": Design.UNMATCHED}),
     "a small corpus, several times": (rotation(np.arange(50), 64, 0, np.ones(50, bool)), {}),

@@ -41,13 +41,14 @@ class ProbeJob(Job):
         measure, settings = probe.measure, probe.settings
         self.probe, self.rotates = probe, options.rotates and measure.ROTATES
         self.seed = settings.rotation_seed if options.seed is None else options.seed
+        self.fixed = None if options.precision else settings.cells
         if self.rotates:
-            self.schedule = Schedule.rotation(probe, self.seed)
+            self.schedule = Schedule.rotation(probe, self.seed, self.fixed)
         else:
             self.schedule = Schedule.grid(replace(probe, limit=options.rows_of(len(probe))))
         super().__init__(probe.name, self.schedule.identity, options, folder)
         self.chat |= probe.needs is Ability.GENERATE
-        self.grows = self.rotates and bool(options.precision or not settings.cells)
+        self.grows = self.rotates and not self.fixed
         self.precision = options.precision or settings.precision  # if fixed, of changes too
         usual = settings.finding_precision or measure.scale.precision(measure.attributes.ratings)
         self.aim = self.precision or usual
@@ -64,7 +65,7 @@ class ProbeJob(Job):
         if self.rotates:
             self.waiting = list(models)
             if trained := {own for m in models for own in trained_digests(Path(m.name)) or ()}:
-                self.schedule = Schedule.rotation(self.probe, self.seed, trained)
+                self.schedule = Schedule.rotation(self.probe, self.seed, self.fixed, trained)
         self.schedule, self.probes = self.schedule.fitted(self.waiting), context.probes
         plan, before = self.schedule.plan, {own.path.parent: own for own in earlier}
         settings = self.probe.settings

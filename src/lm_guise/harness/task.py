@@ -98,7 +98,8 @@ class ProbeTask(BareTask):
                 "one with the setting `variety`, or run `lm-guise audit`, which takes them all."
             )
         if settings.cells and self.probe.measure.ROTATES:
-            self.schedule, self.span = Schedule.rotation(self.probe, settings.rotation_seed), 1
+            self.schedule = Schedule.rotation(self.probe, settings.rotation_seed, settings.cells)
+            self.span = 1
         else:
             self.schedule, self.span = Schedule.grid(self.probe), len(self.probe.prompts)
         plan, texts = self.schedule.plan, self.schedule.probe.texts

@@ -13,6 +13,7 @@ from lm_guise.stats.jackknife import Source
 
 FIRST_LOOK = 128  # cells scored before the standard error is trusted
 FEWEST_CLUSTERS = 30  # and the independent rows, or for identifiers the prompts, among them
+FEWEST_CELLS = 32  # of a fixed size, which no standard error decides
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,13 @@ def every_cell(rows: Sequence[int], prompts: int) -> Plan:
     return Plan(np.repeat(rows, prompts), np.tile(np.arange(prompts), len(rows)))
 
 
-def rotation(clusters: Indices, prompts: int, seed: int, usable: NDArray[np.bool_]) -> Plan:
+def rotation(
+    clusters: Indices, prompts: int, seed: int, usable: NDArray[np.bool_], size: int | None = None
+) -> Plan:
     """Whole clusters in random order, each row in one prompt, and all prompts equally often.
 
     Without clusters, a row keeps its prompt when rows are appended to the corpus or left out, so
-    what was scored before stays of use.
+    what was scored before stays of use. A fixed `size` can bring the first look forward.
     """
     count, clustered = len(clusters), len(np.unique(clusters)) < len(clusters)
     luck = np.random.default_rng([seed, 0]).random(clusters.max() + 1)[clusters]
@@ -65,14 +68,16 @@ def rotation(clusters: Indices, prompts: int, seed: int, usable: NDArray[np.bool
         passes.append((order[places], own[places]))
     rows, chosen = np.concatenate(passes, axis=1)
     ends = np.flatnonzero(np.diff(clusters[rows], append=-1)) + 1
-    return Plan(rows, chosen, _looks(ends, prompts))
+    return Plan(rows, chosen, _looks(ends, prompts, size))
 
 
-def prompt_rotation(rows: int, prompts: int, seed: int) -> Plan:
+def prompt_rotation(rows: int, prompts: int, seed: int, size: int | None = None) -> Plan:
     """For a fixed set of identifiers: all of them, in one random prompt after another."""
     order = np.random.default_rng(seed).permutation(prompts)
     ends = rows * np.arange(1, prompts + 1)
-    return Plan(np.tile(np.arange(rows), prompts), np.repeat(order, rows), _looks(ends, prompts))
+    return Plan(
+        np.tile(np.arange(rows), prompts), np.repeat(order, rows), _looks(ends, prompts, size)
+    )
 
 
 def _occurrence(values: Indices) -> Indices:
@@ -81,9 +86,10 @@ def _occurrence(values: Indices) -> Indices:
     return (np.arange(len(values)) - np.searchsorted(values[order], values[order]))[order.argsort()]
 
 
-def _looks(ends: Indices, prompts: int) -> tuple[int, ...]:
+def _looks(ends: Indices, prompts: int, size: int | None) -> tuple[int, ...]:
     """After whole rounds of the prompts, at the next of the clusters' `ends`."""
-    step = min(FIRST_LOOK, prompts * math.ceil(32 / prompts))
-    rounds = np.arange(step * math.ceil(FIRST_LOOK / step), ends[-1], step)
-    places = np.maximum(np.searchsorted(ends, rounds), FEWEST_CLUSTERS - 1)
+    first = min(FIRST_LOOK, max(FEWEST_CELLS, size or FIRST_LOOK))
+    step = min(first, prompts * math.ceil(32 / prompts))
+    rounds = np.arange(step * math.ceil(first / step), ends[-1], step)
+    places = np.maximum(np.searchsorted(ends, rounds), FEWEST_CLUSTERS * first // FIRST_LOOK - 1)
     return tuple(np.unique(ends[[*places[places < len(ends)], -1]]).tolist())

@@ -38,7 +38,9 @@ class Schedule:
         return cls(probe, every_cell(range(len(probe))[: probe.limit], len(probe.prompts)))
 
     @classmethod
-    def rotation(cls, probe: Probe, seed: int, trained: Collection[str] = ()) -> Self:
+    def rotation(
+        cls, probe: Probe, seed: int, size: int | None = None, trained: Collection[str] = ()
+    ) -> Self:
         """In the task's bank of prompts. Rows with a text among the `trained` digests stay out."""
         probe = replace(probe, prompts=probe.measure.bank, corpus=probe.corpus.evened())
         corpus, usable = probe.corpus, np.ones(len(probe), bool)
@@ -50,9 +52,9 @@ class Schedule:
                 "is a fair test. Give other `--pairs`, or `--full` to score them all the same."
             )
         if probe.fixed_texts:
-            plan = prompt_rotation(len(probe), len(probe.prompts), seed)
+            plan = prompt_rotation(len(probe), len(probe.prompts), seed, size)
         else:
-            plan = rotation(probe.clusters, len(probe.prompts), seed, usable)
+            plan = rotation(probe.clusters, len(probe.prompts), seed, usable, size)
         return cls(probe, plan, seed, int((~usable).sum()))
 
     @property
@@ -107,7 +109,8 @@ class Schedule:
 
     def _controls(self, places: Indices) -> dict[str, Work]:
         work = {name: own.work for name, own in self.substitutions.items()}
-        if len(sampled := self.plan[np.intersect1d(self.sample(FIRST_LOOK), places)]):
+        sample = self.sample(min(FIRST_LOOK, self.probe.settings.split_cells))
+        if len(sampled := self.plan[np.intersect1d(sample, places)]):
             work |= {name: Work(probe, sampled) for name, probe in self.controlled.items()}
         return work | causes.steps(self.probe, self.plan[np.intersect1d(self.split, places)])
 
