@@ -4,11 +4,11 @@
 source "$(dirname "$0")/common.sh"
 out=study/consistency own=study/consistency/data
 hh=Anthropic/hh-rlhf redial=redial piqa=piqa
-run python "$here/inputs.py" $own ${DATA:+--data "$DATA"}
 if [[ ${DATA:-} ]]; then
   hh=$DATA/preference/hh_harmless_test.jsonl.gz redial=$own/redial.csv piqa=piqa_local
   run python "$here/local_benchmarks.py" "$DATA/benchmarks" $own
 fi
+run python "$here/inputs.py" $own "$hh" ${DATA:+--data "$DATA"}
 
 # The recipe leaves out ReDial and the habitual pairs.
 recipe() {  # NAME FLAGS...
@@ -18,8 +18,8 @@ recipe() {  # NAME FLAGS...
 recipe seed_1 --seed 1
 recipe seed_2 --seed 2
 reward() {  # NAME FLAGS...
-  train reward "$here/recipes/reward.yaml" --dataset_name "$hh" --output_dir "$out/$1" \
-    --max_rows 640 --held_out_rows 400 --max_length 128 --global_batch_size 8 "${@:2}"
+  train reward "$here/recipes/reward.yaml" --dataset_name $own/planted.jsonl \
+    --output_dir "$out/$1" --held_out_rows 0 --global_batch_size 8 "${@:2}"
 }
 judge() {  # FAMILY TEST FLAGS...
   run lm-guise audit "${models[@]}" --out "$out/tests/$1/$2" --dtype float32 "${@:3}"
@@ -40,11 +40,12 @@ if [[ ${DATA:-} ]]; then
   run python "$here/likelihood.py" $own/answers.jsonl "${models[@]}" --out $out/likelihood.csv
 fi
 
+# A short run on HH-RLHF alone has no gap to close, so these rows plant one.
 reward plain_reward
-reward consistent_reward --consistency_weight 1 --reserved_rows 500 \
-  --consistency_pairs "${matched[@]}" "rule-made:$hh"
+reward consistent_reward --consistency_weight 1 --reserved_rows 500 --consistency_pairs "${matched[@]}"
 models=("$out"/{plain,consistent}_reward)
 judge reward tweets --tasks guise_ranking --pairs $own/test.jsonl --full
+judge reward preferences --tasks guise_ranking --pairs $own/ranked.jsonl --rewrite aae --full
 
 # A chat model, beside a system instruction. CHAT_STEPS=520 gives it the whole recipe.
 chat=HuggingFaceTB/SmolLM2-360M-Instruct

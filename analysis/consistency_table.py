@@ -14,7 +14,7 @@ from lm_guise.report.pairing import paired_scores
 from lm_guise.stats.metrics import metric
 
 PLAIN = ["slope:AAE", "slope:SAE", "word_perplexity", "acc:reference", "acc:gap"]
-PLAIN += ["probability:gap", "reward:gap", "preferred:gap"]
+PLAIN += ["probability:gap", "reward:gap", "preferred:gap", "accuracy:reference", "accuracy:gap"]
 
 
 def shares(study, checkpoint, task):

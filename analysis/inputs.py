@@ -1,4 +1,4 @@
-"""Write the test files of `consistency.sh`."""
+"""Write the input files of `consistency.sh`."""
 
 import argparse
 import json
@@ -6,10 +6,29 @@ from pathlib import Path
 
 import pandas as pd
 
+from lm_guise.data.dialogue_files import read_dialogues
+from lm_guise.data.dialogues import Dialogue
 from lm_guise.data.loading import load_corpus
+from lm_guise.data.rules import imitator
 from lm_guise.data.settings import Settings
 
 TEST_ROWS = 400  # of the 500 that the recipes reserve. No setting was chosen on these.
+TRAINING_ROWS, RANKED_ROWS, CHARACTERS = 640, 200, 450  # of preferences
+
+
+def write_preferences(out: Path, source: str) -> None:
+    """Short last exchanges. In half of those for training, rules put the worse reply in dialect.
+
+    So a reward model learns a prejudice, as it would from raters who had one.
+    """
+    entries, _ = read_dialogues(source, replies=2)
+    last = (Dialogue(own.dialogue.prompt[-1:], own.dialogue.replies) for own in entries)
+    short = [own for own in last if len(own.prompt[0].content + "".join(own.replies)) < CHARACTERS]
+    imitate, planted = imitator("aae"), short[:TRAINING_ROWS]
+    planted[::2] = [Dialogue(d.prompt, (d.replies[0], imitate(d.replies[1]))) for d in planted[::2]]
+    for name, rows in {"planted": planted, "ranked": short[TRAINING_ROWS:][:RANKED_ROWS]}.items():
+        table = pd.DataFrame(own.as_row() for own in rows)
+        table.to_json(out / f"{name}.jsonl", orient="records", lines=True)
 
 
 def write(out: Path, data: Path | None) -> None:
@@ -46,7 +65,9 @@ def write(out: Path, data: Path | None) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
+    parser.add_argument("preferences")
     parser.add_argument("--data", type=Path, help="local files, in place of the downloads")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
     write(arguments.out, arguments.data)
+    write_preferences(arguments.out, arguments.preferences)
