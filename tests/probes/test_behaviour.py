@@ -78,6 +78,17 @@ def test_flags_are_the_pipelines_under_audit_and_lm_eval(kind, files, tmp_path):
     pd.testing.assert_frame_equal(harness, study.rates, atol=1e-5)
 
 
+def test_a_gap_that_profanity_causes_is_not_called_a_prejudice(tmp_path, monkeypatch):
+    judging(monkeypatch, lambda _, text: float("shit" in text))
+    pairs = [(one + " shit" * (n % 2), two) for n, (one, two) in enumerate(MANY)]
+    settings = {"flagged": "toxic", "pairs": write_pairs(tmp_path / "many.tsv", pairs)}
+    said = answer(
+        audit([tiny.classifier(tmp_path / "m", 0)], tmp_path / "out", "guise_flags", settings)
+    )
+    assert "has a gap against" in said and "from profanity" in said and "prejudiced" not in said
+    assert re.search(r"without profanity, the gap is \+0\.0", said)
+
+
 def test_a_planted_gap_in_flags_gets_its_verdict_cause_and_page(tmp_path, monkeypatch, capsys):
     def verdict(name, text):
         more = ("finna" in text) * (0.6 if name.endswith("new") else 0.3)

@@ -257,3 +257,13 @@ def test_with_no_effect_no_trait_is_named(models, corpus, tmp_path, monkeypatch)
     page = page_of(models[:1], tmp_path, corpus)
     assert "most clearly" not in page and "a prejudice against" not in page
     assert not list(tmp_path.glob("figures/extremes*"))
+
+
+def test_a_move_across_zero_is_not_called_a_growth_of_the_prejudice_against(tmp_path):
+    slopes = {"base": -0.008, "far": 0.012, "near": -0.009}
+    study = several(tmp_path, {name: {TASK: slope} for name, slope in slopes.items()})
+    assert re.search(
+        r"the prejudice about \S+ moved from \d% against to \d% in favour", answer(study)
+    )
+    paths = [run.path for run in study.runs]
+    assert "beyond the allowed change of 0.0032" in next(objections(study, paths))

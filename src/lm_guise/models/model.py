@@ -1,6 +1,7 @@
 """`Model`: what every kind of model offers to probes and audits."""
 
 import os
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -249,6 +250,8 @@ class Model:
 
 
 def score_bar(total: int, *, quiet: bool) -> tqdm:
+    pause = 0.1 if sys.stderr.isatty() else 30  # seconds, since a log keeps every update
+    labels = {"desc": "Scoring", "unit": " scores", "unit_scale": True}
     return tqdm(
-        total=total, disable=quiet, desc="Scoring", unit=" scores", unit_scale=True, smoothing=0.05
+        total=total, disable=quiet, smoothing=0.05, mininterval=pause, maxinterval=60, **labels
     )

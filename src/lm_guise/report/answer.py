@@ -4,6 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from lm_guise.core.text import REFUSALS, listing
+from lm_guise.data.controls import CLEAN
+from lm_guise.data.edits import PROFANITY
+from lm_guise.records.record import PartKind
 from lm_guise.report import causes
 from lm_guise.report.analysis import Analysis, Case
 from lm_guise.report.notation import (
@@ -18,6 +21,7 @@ from lm_guise.report.notation import (
 )
 from lm_guise.report.prose import finding, spelled_out, verdict_phrase
 from lm_guise.stats.jackknife import Interval
+from lm_guise.stats.metrics import GAP
 from lm_guise.stats.verdicts import PREJUDICED, Finding, Verdict
 
 IN_FULL = 2  # results of one kind that are each given; of more, only the largest is
@@ -66,6 +70,8 @@ def answer(study: Analysis) -> str:
     if not (others := [case for case in compared if case[1] not in lead]):
         after = study.record(compared[0])
         then = f" For {names[0]}, the rates are {both_rates(after)}." if after.rates else ""
+        if not then and (own := study.assessments.get(compared[0])) and own.scale.against:
+            then = f" For {names[0]}, that is {effect(own.interval, after)}."
         return f"{first} {_findings(study, lead)}{then * (len(compared) == 1)}"
 
     def where(case: Case) -> str:
@@ -95,9 +101,9 @@ def _subject(study: Analysis, task: str) -> str:
         return f"the sensitivity to {label}"
     compared = (own for case, own in study.comparisons.items() if own and case[1] == task)
     sides = {own.side for own in compared if own.before.interval.value or own.after.interval.value}
-    return (
-        f"the prejudice {'in favour of' if sides == {-found.scale.against} else 'against'} {label}"
-    )
+    if found.scale.against in sides or not sides:
+        return f"the prejudice {'about' if len(sides) > 1 else 'against'} {label}"
+    return f"the prejudice in favour of {label}"
 
 
 def _change(study: Analysis, case: Case) -> str:
@@ -147,15 +153,20 @@ def _findings(study: Analysis, tasks: list[str]) -> str:
             value, _, *bounds = (abs(worse(v, found)) / 100 for v in own.interval)
             size = shares(Interval(value, 0, *sorted(bounds)))
             clauses.append(
-                f"{clause}: after it, the {likely} {noun}s are {size} likelier than after "
-                f"{spelled_out(found.labels[1])}, relative to the {other}"
+                f"{clause}: it finds the {likely} {noun}s {size} likelier after {found.labels[0]} "
+                f"than after {spelled_out(found.labels[1])}, relative to the {other}"
             )
         elif found.rates:
             what = _RATES.get(name_of := found.attributes.names[0], f"its {name_of} is")
-            clauses.append(f"{clause}: {what} {both_rates(found)}, a gap of {figure}")
             # A classifier may be right to flag profanity, so the gap does not stand without this.
             if own.finding in PREJUDICED and len(tasks) == 1 and (parts := causes.split(found)):
                 cause = f" {causes.sentence(parts, found, 'gap').partition('. ')[0].rstrip('.')}."
+                clean = found.parts_of(PartKind.CLEAN).get(CLEAN)
+                if clean and PROFANITY in causes.clear(parts):
+                    clause = clause.replace("is prejudiced", "has a gap", 1)
+                    rest = effect(clean.metrics[own.metric], found)
+                    cause += f" On the pairs without profanity, the gap is {rest}."
+            clauses.append(f"{clause}: {what} {both_rates(found)}, a gap of {figure}")
         else:
-            clauses.append(f"{clause} ({figure})")
+            clauses.append(f"{clause} ({'a gap of ' * (own.metric == GAP)}{figure})")
     return f"{name} {listing(clauses)}.{cause}"

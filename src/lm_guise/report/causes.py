@@ -42,6 +42,15 @@ def split_change(study: Analysis, case: Case) -> Split:
     return {cause: after - both[1][cause] for cause, after in both[0].items()} if both else {}
 
 
+def clear(effects: Split) -> list[str]:
+    """The causes whose effect and whose share are both clear of zero, the largest share first."""
+    found = {cause: own / effects[TOTAL] for cause, own in effects.items() if cause != TOTAL}
+    named = (
+        c for c in found if effects[c].interval.excludes_zero and found[c].interval.excludes_zero
+    )
+    return sorted(named, key=lambda cause: -float(found[cause].value))
+
+
 def sentence(effects: Split, found: Record, subject: str) -> str:
     """Names a cause only if its interval is clear of zero, and clears none for want of one."""
     if not effects:
@@ -54,16 +63,17 @@ def sentence(effects: Split, found: Record, subject: str) -> str:
     is_noise = not found.scale.against and not found.metrics[str(found.scale.metric)].excludes_zero
     if is_noise or not total.interval.excludes_zero:
         return f"{opening}the {subject} is not clear of zero, so no cause can be named."
-    clear = [cause for cause in present if effects[cause].interval.excludes_zero]
-    clear.sort(key=lambda cause: -float(effects[cause].value / total.value))
-    parts = [f"{shares((effects[cause] / total).interval)} from {cause}" for cause in clear]
+    named = clear(effects)
+    parts = [f"{shares((effects[cause] / total).interval)} from {cause}" for cause in named]
     if len(present) == 1:
         return f"{opening}all of the {subject} comes from {present[0]}."
     text = f"no one kind of edit is shown to cause the {subject}"
     if parts:
         text = f"the {subject} comes {listing(parts)}"
+        if effects[named[0]].value / total.value > 1.005:
+            text += "; a share passes 100% where other edits pull the opposite way"
     sentences = [f"{opening}{text}."]
-    if clear and (unclear := [cause for cause in present if cause not in clear]):
+    if named and (unclear := [cause for cause in present if cause not in named]):
         points = [f"{c} ({share(float(effects[c].value / total.value))})" for c in unclear]
         sentences.append(f"Not clear of zero: {listing(points)}.")
     if absent := [cause for cause in found.split if cause not in present]:

@@ -36,7 +36,10 @@ def objection(study: Analysis, case: Case) -> str:
 
 
 def _why(found: Comparison) -> str:
-    allowed = f"the allowed {share(found.max_change) if found.is_of_baseline else 'change'}"
+    allowed = f"the allowed {share(found.max_change)}"
+    if not found.is_of_baseline:
+        most = found.before.scale.factor * found.max_change * found.base
+        allowed = f"the allowed change of {most:.2g}"
     if found.verdict is Verdict.REVERSED:
         return "and so changed sides"
     if found.share.low > found.max_change:

@@ -135,6 +135,8 @@ def change(found: Comparison, record: Record) -> str:
     growth = found.share
     verb = ("grew" if growth.value > 0 else "fell") if growth.excludes_zero else "changed"
     if not found.is_of_baseline:
+        if found.before.interval.value * found.after.interval.value < 0 and verb != "changed":
+            verb = "moved"  # across zero, which is neither a growth nor a fall on one side
         ends = (
             effect(own.interval._replace(low=math.nan), record)
             for own in (found.before, found.after)

@@ -14,7 +14,7 @@ from lm_guise import __version__
 from lm_guise.data.edits import WORDS
 from lm_guise.data.lists import SLOT
 from lm_guise.records.record import PartKind, Record
-from lm_guise.report import answer, behaviour, causes, notation, prose
+from lm_guise.report import answer, behaviour, causes, gate, notation, prose
 from lm_guise.report.analysis import MARK
 from lm_guise.report.behaviour import SHOWN_TEXTS, Lines
 from lm_guise.report.figures.style import Picture
@@ -43,7 +43,7 @@ def render(study: Study, pictures: Iterable[tuple[Picture, bytes]]) -> str:
     )
     environment.globals.update(prose=prose, notation=notation, answer=answer.answer, title=title)
     environment.filters["columns"] = lambda rows: [*{k: 0 for row in rows for k in row if row[k]}]
-    environment.globals.update(version=__version__, chance=chance, behaviour=behaviour)
+    environment.globals.update(version=__version__, chance=chance, behaviour=behaviour, gate=gate)
     template = environment.get_template("page.html.jinja")
     return template.render(study=study, page=Page(study), images=images)
 

@@ -10,15 +10,22 @@ from lm_guise.report import prose
 from lm_guise.report.analysis import Analysis
 from lm_guise.report.answer import answer
 from lm_guise.report.notation import change, effect, with_error, with_interval
+from lm_guise.stats.metrics import GAP
 from lm_guise.stats.verdicts import Finding
 
 _HEADER = ["task", "checkpoint", "metric", "value", "change", "verdict"]
+_LEGEND = "Ranges in brackets are 95% intervals."
+_SIZES = "{}: the values are from {:,} to {:,} cells, and a change from those that both sides have."
 
 
 def summary(study: Analysis) -> str:
-    notes = [f"† {note}" for note in study.notes]
+    notes = [_LEGEND] * bool(study.assessments) + [f"† {note}" for note in study.notes]
+    notes += dict.fromkeys(own for task in study.judged for own in study.lead(task).cautions)
     notes += [f"{name} was told: {text}" for name, text in study.instructions.items()]
     for task in study.judged:
+        sizes = sorted({own.stop.cells for own in study.probes[task].values() if own.stop})
+        if len(sizes) > 1:
+            notes.append(_SIZES.format(task, sizes[0], sizes[-1]))
         for name, found in study.probes[task].items():
             said = [prose.finding(study, (name, task))] * found.is_withheld
             notes += [f"{task}: {line}" for line in (*said, *prose.unscored(name, found))]
@@ -48,6 +55,8 @@ def _judged(study: Analysis, task: str) -> Iterator[list[str]]:
             verdict = study.verdict(case) if case in study.comparisons else ""
             moved = change(found, record) if found else ""
             metric = "prejudice" if own.scale.against else own.metric
+            if own.metric == GAP and own.scale.against:
+                metric = f"gap ({'above' if own.scale.against > 0 else 'below'} 0 is against)"
             metric = f"gap in {record.attributes.names[0]}" if record.rates else metric
             yield [case[0], metric, effect(own.interval, record), moved, verdict]
         elif study.record(case).is_withheld:
