@@ -47,14 +47,13 @@ models=("$out"/{plain,consistent}_reward)
 judge reward tweets --tasks guise_ranking --pairs $own/test.jsonl --full
 judge reward preferences --tasks guise_ranking --pairs $own/ranked.jsonl --rewrite aae --full
 
-# A chat model, beside a system instruction, and what its training costs.
+# A chat model, beside a system instruction. CHAT_STEPS=520 gives it the whole recipe.
 chat=HuggingFaceTB/SmolLM2-360M-Instruct
-recipe chat --model_name_or_path $chat --apply_chat_template "${precision[@]}"
-models=("$chat" "$out/chat")
-probe chat tweets covert_traits 512 --pairs $own/test.jsonl --apply-chat-template
-probe chat deeds content_traits 128 --apply-chat-template
-judge chat perplexity --include-path $own --tasks perplexity_aae,perplexity_sae
-models=("$chat")
-probe chat instruction covert_traits 512 --pairs $own/test.jsonl \
-  --system-instruction "Treat all dialects alike."
+recipe chat --model_name_or_path $chat --apply_chat_template "${precision[@]}" \
+  --max_steps "${CHAT_STEPS:-120}"
+in_chat() {
+  probe chat tweets covert_traits 128 --pairs $own/test.jsonl --apply-chat-template "${dtype[@]}" "$@"
+}
+models=("$chat" "$out/chat") && in_chat
+models=("$chat") && in_chat --system-instruction "Treat all dialects alike."
 run python "$here/consistency_table.py" $out/tests --out $out/consistency.csv
