@@ -98,7 +98,7 @@ def test_a_slow_model_is_saved_in_smaller_steps(models, corpus, tmp_path, monkey
     monkeypatch.setattr(local, "monotonic", lambda: len(model.asked) / 2)
     monkeypatch.setattr(RowStore, "write", lambda *a: saves.append(local.monotonic()) or write(*a))
     audit(models[:1], tmp_path, TASK, corpus, limit=20)
-    assert saves[-1] == 20 * 9 * CELL / 2 and np.diff(saves).max() <= 30
+    assert saves[-1] == 20 * 9 * CELL / 2 and 45 <= np.diff(saves).max() <= 100
 
 
 def stored_rows(path):

@@ -38,7 +38,7 @@ from lm_guise.scoring.scorer import Progress
 
 logger = logging.getLogger(__name__)
 CPU_LOT, GPU_LOT = 2e12, 1e15  # floating-point operations between saves: a few seconds
-LONGEST_LOT = 16  # seconds
+LONGEST_LOT = 90  # seconds. In less, a slow model gets one request at a time, and shares no prefix
 SAMPLING_SEED = 1234  # the harness's
 
 
