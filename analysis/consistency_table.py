@@ -31,7 +31,7 @@ def shares(study, checkpoint, task):
 
 def rows(folder):
     study = load([folder / "runs"])
-    values = study.summary.set_index(["checkpoint", "task", "metric"])["value"]
+    values = study.summary.set_index(["checkpoint", "task", "metric"])["value"].sort_index()
     for checkpoint in (run.name for run in study.runs[1:]):
         for task in study.by_task:
             changes = dict(shares(study, checkpoint, task)) if "covert" in task else {}

@@ -44,7 +44,7 @@ def draw(found, file):
         panel.minorticks_off()
         style.zero_line(panel)
     figure.supylabel("prejudice: minus the slope (more is worse)")
-    axes[0].legend(title="with 95% intervals")
+    axes[0].legend(title="with 95% intervals", loc="lower left")
     figure.savefig(file)
 
 

@@ -82,7 +82,9 @@ def test_the_manual_gives_every_result_as_it_is_stored(file):
     page = (ROOT / "docs/results.md").read_text().replace("−", "-").replace("**", "")
     results = pd.concat(map(pd.read_csv, ROOT.glob(f"analysis/results/{file}")))
     for row in results.to_dict("records"):
-        if "verdict" in row:
+        if "verdict" in row and pd.isna(row["ratio"]):  # the baseline shows no prejudice
+            assert "{change:+.3f} [{ci_low:+.3f}, {ci_high:+.3f}] {verdict}".format(**row) in page
+        elif "verdict" in row:
             shares = (row[key] - 1 for key in ("ratio", "ratio_low", "ratio_high"))
             assert "{:+z.0%} [{:+z.0%}, {:+z.0%}] {}".format(*shares, row["verdict"]) in page
         elif row["measure"] != "accuracy":

@@ -1,4 +1,4 @@
-# About 38 minutes on one core with AVX2. docs/results.md has what it does to the model.
+# About 50 minutes on one core with AVX2. docs/results.md has what it does to the model.
 trainer: consistency
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 dataset_name: [groenwold, "rule-made:Anthropic/hh-rlhf"]
